@@ -1,0 +1,127 @@
+//! One ECS service: its desired count and its tasks.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use aws_config::SdkConfig;
+use aws_sdk_ecs::Client;
+
+use super::failure;
+use crate::text::printable;
+
+/// A service holds at most 5,000 tasks, and a page 100.
+const MOST_PAGES: usize = 50;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServiceName {
+    pub cluster: String,
+    pub name: String,
+}
+
+impl FromStr for ServiceName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<ServiceName, &'static str> {
+        // The last two parts, so that a service's ARN works too.
+        match text.rsplit('/').collect::<Vec<_>>()[..] {
+            [name, cluster, ..] if !name.is_empty() && !cluster.is_empty() && !cluster.contains(':') => {
+                Ok(ServiceName { cluster: cluster.into(), name: name.into() })
+            }
+            _ => Err("write CLUSTER/NAME, such as jobs/drainer"),
+        }
+    }
+}
+
+impl fmt::Display for ServiceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&format!("{}/{}", self.cluster, self.name)))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Standing {
+    pub desired: u64,
+    pub running: u64,
+    /// The id of the newest deployment, and how many tasks it has.
+    pub newest: Option<(String, u64)>,
+}
+
+/// What ECS knows of a task and its metadata may not.
+pub struct Origin {
+    pub service: Option<String>,
+    pub deployment: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Service {
+    client: Client,
+    pub name: ServiceName,
+}
+
+impl Service {
+    pub fn new(config: &SdkConfig, name: ServiceName) -> Service {
+        Service { client: Client::new(config), name }
+    }
+
+    fn label(&self) -> String {
+        format!("the service `{}`", self.name)
+    }
+
+    pub async fn standing(&self) -> Result<Standing> {
+        let reply = self
+            .client
+            .describe_services()
+            .cluster(&self.name.cluster)
+            .services(&self.name.name)
+            .send()
+            .await;
+        let reply = reply.map_err(|error| failure("ecs:DescribeServices", &self.label(), &error))?;
+        // A missing service comes back under `failures`, with HTTP 200, and a deleted one as INACTIVE.
+        let service = reply.services().iter().find(|service| service.status() != Some("INACTIVE"));
+        let service =
+            service.with_context(|| format!("{} does not exist\nhint: check --service", self.label()))?;
+        let primary = service.deployments().iter().find(|deployment| deployment.status() == Some("PRIMARY"));
+        Ok(Standing {
+            desired: service.desired_count as u64,
+            running: service.running_count as u64,
+            newest: primary
+                .and_then(|it| Some((it.id.clone()?, (it.running_count + it.pending_count) as u64))),
+        })
+    }
+
+    pub async fn set_desired(&self, count: u64) -> Result<()> {
+        let ask = self.client.update_service().cluster(&self.name.cluster).service(&self.name.name);
+        let reply = ask.desired_count(count as i32).send().await;
+        reply.map(drop).map_err(|error| failure("ecs:UpdateService", &self.label(), &error))
+    }
+
+    /// The ARNs of a deployment's tasks that are not being stopped.
+    pub async fn tasks_of(&self, deployment: &str) -> Result<Vec<String>> {
+        // ECS allows no other filter beside `startedBy`.
+        let mut pages = self
+            .client
+            .list_tasks()
+            .cluster(&self.name.cluster)
+            .started_by(deployment)
+            .into_paginator()
+            .send();
+        let mut arns = Vec::new();
+        for _ in 0..MOST_PAGES {
+            let Some(page) = pages.next().await else { break };
+            let page = page.map_err(|error| failure("ecs:ListTasks", &self.label(), &error))?;
+            arns.extend(page.task_arns.unwrap_or_default());
+        }
+        Ok(arns)
+    }
+}
+
+/// `None` while ECS, whose reads lag, does not list the task yet.
+pub async fn origin(config: &SdkConfig, cluster: &str, task: &str) -> Result<Option<Origin>> {
+    let reply = Client::new(config).describe_tasks().cluster(cluster).tasks(task).send().await;
+    let reply = reply.map_err(|error| failure("ecs:DescribeTasks", "this task", &error))?;
+    Ok(reply.tasks().first().map(|task| Origin {
+        service: task.group().and_then(|group| group.strip_prefix("service:")).map(Into::into),
+        deployment: task.started_by.clone(),
+    }))
+}

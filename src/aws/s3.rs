@@ -1,0 +1,86 @@
+//! Objects under one prefix of one bucket.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::Result;
+use aws_config::SdkConfig;
+use aws_sdk_s3::Client;
+
+use super::{failure, timeouts};
+use crate::error::{Transient, root_cause};
+use crate::text::printable;
+use crate::time::secs;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    bucket: String,
+    /// Empty, or ending in a slash.
+    prefix: String,
+}
+
+impl FromStr for Location {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Location, &'static str> {
+        let path = text.strip_prefix("s3://").filter(|path| !path.is_empty() && !path.starts_with('/'));
+        let path = path.ok_or("write s3://BUCKET/PREFIX")?.trim_end_matches('/');
+        let (bucket, prefix) =
+            path.split_once('/').map_or((path, String::new()), |(b, prefix)| (b, format!("{prefix}/")));
+        Ok(Location { bucket: bucket.into(), prefix })
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&format!("s3://{}/{}", self.bucket, self.prefix)))
+    }
+}
+
+#[derive(Clone)]
+pub struct Folder {
+    client: Client,
+    pub location: Location,
+}
+
+impl Folder {
+    pub fn new(config: &SdkConfig, location: Location) -> Folder {
+        let config = aws_sdk_s3::config::Builder::from(config).timeout_config(timeouts(secs(15)));
+        Folder { client: Client::from_conf(config.build()), location }
+    }
+
+    fn label(&self) -> String {
+        format!("the bucket `{}`", printable(&self.location.bucket))
+    }
+
+    pub async fn put(&self, name: &str, lines: Vec<u8>) -> Result<()> {
+        let ask = self
+            .client
+            .put_object()
+            .bucket(&self.location.bucket)
+            .key(format!("{}{name}", self.location.prefix));
+        let reply = ask.content_type("application/jsonl").body(lines.into()).send().await;
+        reply.map(drop).map_err(|error| failure("s3:PutObject", &self.label(), &error))
+    }
+
+    /// One page of keys in order, and the token for the next.
+    pub async fn list(&self, page: Option<String>) -> Result<(Vec<String>, Option<String>)> {
+        let ask = self.client.list_objects_v2().bucket(&self.location.bucket).prefix(&self.location.prefix);
+        let reply = ask.set_continuation_token(page).send().await;
+        let reply = reply.map_err(|error| failure("s3:ListBucket", &self.label(), &error))?;
+        let keys = reply.contents.unwrap_or_default().into_iter().filter_map(|object| object.key);
+        Ok((keys.collect(), reply.next_continuation_token))
+    }
+
+    pub async fn get(&self, key: &str) -> Result<Vec<u8>> {
+        let reply = self.client.get_object().bucket(&self.location.bucket).key(key).send().await;
+        let body = reply.map_err(|error| failure("s3:GetObject", &self.label(), &error))?.body;
+        // The SDK's timeouts end when the headers arrive.
+        let cause = match tokio::time::timeout(secs(120), body.collect()).await {
+            Ok(Ok(bytes)) => return Ok(bytes.to_vec()),
+            Ok(Err(error)) => root_cause(&error),
+            Err(elapsed) => elapsed.to_string(),
+        };
+        Err(Transient(format!("cannot read `{}`: {cause}", printable(key))).into())
+    }
+}

@@ -1,0 +1,241 @@
+//! The fleet's store, in DynamoDB. A stored format: see docs/formats.md.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use aws_config::SdkConfig;
+use aws_config::retry::RetryConfig;
+use aws_sdk_dynamodb::Client;
+use aws_sdk_dynamodb::config::interceptors::BeforeDeserializationInterceptorContextRef;
+use aws_sdk_dynamodb::config::{ConfigBag, Intercept, RuntimeComponents};
+use aws_sdk_dynamodb::operation::update_item::UpdateItemError;
+use aws_sdk_dynamodb::types::{
+    AttributeValue, KeysAndAttributes, ReturnValue, ReturnValuesOnConditionCheckFailure, ScalarAttributeType,
+};
+use aws_smithy_runtime_api::box_error::BoxError;
+use parking_lot::Mutex;
+
+use super::{failure, timeouts};
+use crate::clock::Clock;
+use crate::error::Transient;
+use crate::policy::backoff::Backoff;
+use crate::policy::booking::{Advance, Timeline};
+use crate::store::{Item, Store, Swap, Table, Written};
+use crate::text::{excerpt, span};
+use crate::time::{Time, nanos, secs};
+
+const VERSION: u64 = 1;
+const TIMEOUT: Duration = secs(2);
+/// `Date` is in whole seconds, so it reveals only a clock that is badly wrong.
+const GROSS_SKEW: Duration = secs(2);
+const READ_TRIES: u32 = 3;
+
+type Attributes = HashMap<String, AttributeValue>;
+
+pub struct Dynamo {
+    client: Client,
+    name: String,
+    clock: Clock,
+    /// Checked on reads by those who book slots.
+    server_date: Option<ServerDate>,
+}
+
+/// The `Date` of the latest reply.
+#[derive(Clone, Debug, Default)]
+struct ServerDate(Arc<Mutex<Option<SystemTime>>>);
+
+impl Intercept for ServerDate {
+    fn name(&self) -> &'static str {
+        "ServerDate"
+    }
+
+    fn read_after_transmit(
+        &self,
+        context: &BeforeDeserializationInterceptorContextRef<'_>,
+        _: &RuntimeComponents,
+        _: &mut ConfigBag,
+    ) -> Result<(), BoxError> {
+        *self.0.lock() =
+            context.response().headers().get("date").and_then(|date| httpdate::parse_http_date(date).ok());
+        Ok(())
+    }
+}
+
+fn number(value: u64) -> AttributeValue {
+    AttributeValue::N(value.to_string())
+}
+
+impl Dynamo {
+    pub fn new(config: &SdkConfig, name: &str, clock: Clock) -> Dynamo {
+        // UpdateItem has no idempotency token: after a lost reply the SDK's retry would apply it twice.
+        let config = aws_sdk_dynamodb::config::Builder::from(config).retry_config(RetryConfig::disabled());
+        let client = Client::from_conf(config.timeout_config(timeouts(TIMEOUT)).build());
+        Dynamo { client, name: name.into(), clock, server_date: None }
+    }
+
+    /// Makes reads fail while this machine's clock is far from the table's.
+    pub fn checking_clock(self) -> Dynamo {
+        Dynamo { server_date: Some(ServerDate::default()), ..self }
+    }
+
+    fn label(&self) -> String {
+        format!("the table `{}`", excerpt(&self.name, 80))
+    }
+
+    pub async fn check_key(&self) -> Result<()> {
+        let reply = self.client.describe_table().table_name(&self.name).send().await;
+        let reply = reply.map_err(|error| failure("dynamodb:DescribeTable", &self.label(), &error))?;
+        let table = reply.table.context("DynamoDB did not describe the table")?;
+        let is_text = table.attribute_definitions().iter().any(|attribute| {
+            attribute.attribute_name() == "pk" && *attribute.attribute_type() == ScalarAttributeType::S
+        });
+        let is_key = matches!(table.key_schema(), [key] if key.attribute_name() == "pk");
+        ensure!(
+            is_text && is_key,
+            "{} has another key\nhint: create it with one string key, `pk`",
+            self.label()
+        );
+        Ok(())
+    }
+
+    /// The attribute that the table's TTL reads.
+    pub async fn ttl_attribute(&self) -> Result<Option<String>> {
+        let reply = self.client.describe_time_to_live().table_name(&self.name).send().await;
+        let reply = reply.map_err(|error| failure("dynamodb:DescribeTimeToLive", &self.label(), &error))?;
+        Ok(reply.time_to_live_description.and_then(|ttl| ttl.attribute_name))
+    }
+
+    fn check_clock(&self, asked_at: Time) -> Result<()> {
+        let Some(date) = self.server_date.as_ref().and_then(|date| *date.0.lock()).map(Time::from) else {
+            return Ok(());
+        };
+        let skew = (date - self.clock.now()).max(asked_at - (date + secs(1)));
+        if skew > GROSS_SKEW {
+            let cause = format!("this machine's clock is {} from DynamoDB's; synchronise it", span(skew));
+            return Err(Transient(cause).into());
+        }
+        Ok(())
+    }
+
+    /// Expressions name an attribute `x` as `#x`, since several of ours are reserved words.
+    async fn update(
+        &self,
+        key: &str,
+        set: &str,
+        condition: &str,
+        values: &[(&str, AttributeValue)],
+    ) -> Result<Written> {
+        let update = format!("SET #v = :v, {set}");
+        let condition = format!("({condition}) AND (attribute_not_exists(#v) OR #v = :v)");
+        let mut ask =
+            self.client.update_item().table_name(&self.name).key("pk", AttributeValue::S(key.into()));
+        // DynamoDB refuses a name that no expression uses.
+        for name in ["v", "rev", "doc", "expires", "last", "turns"] {
+            let alias = format!("#{name}");
+            if update.contains(&alias) || condition.contains(&alias) {
+                ask = ask.expression_attribute_names(alias, name);
+            }
+        }
+        for (name, value) in values.iter().cloned().chain([(":v", number(VERSION))]) {
+            ask = ask.expression_attribute_values(name, value);
+        }
+        let ask =
+            ask.update_expression(update).condition_expression(condition).return_values(ReturnValue::AllNew);
+        match ask
+            .return_values_on_condition_check_failure(ReturnValuesOnConditionCheckFailure::AllOld)
+            .send()
+            .await
+        {
+            Ok(reply) => Ok(Written { applied: true, item: item(reply.attributes())? }),
+            Err(error) => match error.as_service_error() {
+                Some(UpdateItemError::ConditionalCheckFailedException(refusal)) => {
+                    Ok(Written { applied: false, item: item(refusal.item())? })
+                }
+                _ => Err(failure("dynamodb:UpdateItem", &self.label(), &error)),
+            },
+        }
+    }
+}
+
+fn item(attributes: Option<&Attributes>) -> Result<Item> {
+    let get = |name: &str| attributes?.get(name);
+    let number = |name: &str| get(name)?.as_n().ok()?.parse::<u64>().ok();
+    let version = number("v").unwrap_or(VERSION);
+    ensure!(version == VERSION, "the table holds an item of version {version}\nhint: upgrade drainer");
+    Ok(Item {
+        revision: number("rev"),
+        doc: get("doc").and_then(|doc| doc.as_s().ok()).cloned(),
+        timeline: Timeline { last: number("last").map(Time), turns: number("turns").unwrap_or(0) },
+    })
+}
+
+#[async_trait]
+impl Store for Dynamo {
+    async fn read(&self, keys: &[String]) -> Result<Vec<Item>> {
+        let pk = |key: &String| AttributeValue::S(key.clone());
+        let wanted = keys.iter().map(|key| Attributes::from([("pk".into(), pk(key))])).collect();
+        let mut wanted = KeysAndAttributes::builder().set_keys(Some(wanted)).consistent_read(true).build()?;
+        let mut found: Vec<Attributes> = Vec::new();
+        for tries in 1..=READ_TRIES {
+            let asked_at = self.clock.now();
+            let ask = self.client.batch_get_item().request_items(&self.name, wanted).customize();
+            let reply = ask.interceptor(self.server_date.clone().unwrap_or_default()).send().await;
+            let reply = reply.map_err(|error| failure("dynamodb:BatchGetItem", &self.label(), &error))?;
+            self.check_clock(asked_at)?;
+            found.extend(reply.responses.unwrap_or_default().into_values().flatten());
+            // A key that was not read must not be taken for a missing item.
+            match reply
+                .unprocessed_keys
+                .unwrap_or_default()
+                .into_values()
+                .find(|rest| !rest.keys().is_empty())
+            {
+                Some(rest) => wanted = rest,
+                None => {
+                    return keys
+                        .iter()
+                        .map(|key| item(found.iter().find(|it| it.get("pk") == Some(&pk(key)))))
+                        .collect();
+                }
+            }
+            tokio::time::sleep(Backoff::PLUMBING.after(tries, fastrand::f64())).await;
+        }
+        Err(Transient(format!("{} is throttling reads", self.label())).into())
+    }
+
+    async fn swap(&self, key: &str, swap: Swap) -> Result<Written> {
+        let mut set = String::from("#rev = :rev, #doc = :doc");
+        let mut values = vec![(":rev", number(swap.revision)), (":doc", AttributeValue::S(swap.doc))];
+        if let Some(expires) = swap.expires {
+            set += ", #expires = :expires";
+            values.push((":expires", number(expires.millis() / 1000)));
+        }
+        values.extend(swap.expected.map(|expected| (":expected", number(expected))));
+        let condition =
+            if swap.expected.is_some() { "#rev = :expected" } else { "attribute_not_exists(#rev)" };
+        self.update(key, &set, condition, &values).await
+    }
+}
+
+#[async_trait]
+impl Table for Dynamo {
+    async fn advance(&self, key: &str, advance: &Advance) -> Result<Written> {
+        let (last, condition, values) = match advance {
+            Advance::Append { by, if_within } => (
+                "#last + :by",
+                "#last BETWEEN :least AND :most",
+                vec![(":by", nanos(*by)), (":least", if_within.start().0), (":most", if_within.end().0)],
+            ),
+            Advance::Restart { to, if_at_most } => {
+                (":to", "#last <= :most", vec![(":to", to.0), (":most", if_at_most.0)])
+            }
+            Advance::Create { at } => (":to", "attribute_not_exists(#last)", vec![(":to", at.0)]),
+        };
+        let values: Vec<_> =
+            values.into_iter().chain([(":one", 1)]).map(|(name, n)| (name, number(n))).collect();
+        self.update(key, &format!("#last = {last} ADD #turns :one"), condition, &values).await
+    }
+}

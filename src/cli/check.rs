@@ -1,0 +1,189 @@
+//! `drainer check`: looks at each part of a set-up, and takes no job.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use console::style;
+
+use super::Exit;
+use super::flags::{Out, folder};
+use super::site::{Cloud, DlqFlag, Given, QueueFlag, ServiceFlag, TableFlags};
+use crate::aws::table::Dynamo;
+use crate::error::is_transient;
+use crate::fleet::observe::Fleet;
+use crate::store::{Store, Swap, keys};
+use crate::text::{count, printable, shown, span};
+use crate::time::secs;
+
+const LONGEST_RETENTION: Duration = secs(14 * 86_400);
+/// Every receive counts, so under this a few restarts would kill healthy jobs.
+const FEWEST_RECEIVES: u32 = 10;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    queue: QueueFlag,
+    #[command(flatten)]
+    dlq: DlqFlag,
+    #[command(flatten)]
+    table: TableFlags,
+    #[command(flatten)]
+    service: ServiceFlag,
+    /// Where results go [default: the queue's drainer:results tag]
+    #[arg(long, value_name = "PLACE")]
+    out: Option<Out>,
+}
+
+enum Finding {
+    Fine(String),
+    /// It works, but something is worth changing.
+    Doubtful {
+        what: String,
+        fix: &'static str,
+    },
+}
+
+fn doubtful(what: impl Into<String>, fix: &'static str) -> Result<Finding> {
+    Ok(Finding::Doubtful { what: what.into(), fix })
+}
+
+impl Args {
+    pub async fn run(self) -> Result<Exit> {
+        let cloud =
+            self.queue.open(Given { table: self.table, service: self.service, dlq: self.dlq }).await?;
+        let findings = [
+            ("queue", queue(&cloud).await),
+            ("dead letters", dead_letters(&cloud).await),
+            ("retention", retention(&cloud).await),
+            ("table", table(&cloud).await),
+            ("service", service(&cloud).await),
+            ("results", results(&cloud, self.out.as_ref().or(cloud.results.as_ref())).await),
+            ("permissions", permissions(&cloud).await),
+        ];
+        let (mut out, mut exit) = (io::stdout().lock(), Exit::Done);
+        for (part, finding) in findings {
+            let (mark, text) = match finding {
+                Ok(Finding::Fine(text)) => (style("ok  ").green(), text),
+                Ok(Finding::Doubtful { what, fix }) => {
+                    (style("warn").yellow(), format!("{what}\nhint: {fix}"))
+                }
+                Err(error) => {
+                    exit = if is_transient(&error) && exit != Exit::BadInput {
+                        Exit::Unfinished
+                    } else {
+                        Exit::BadInput
+                    };
+                    (style("FAIL").red().bold(), format!("{error:#}"))
+                }
+            };
+            writeln!(out, "{mark} {part:13}{}", text.replace("\nhint: ", &format!("\n{:18}fix: ", "")))?;
+        }
+        Ok(exit)
+    }
+}
+
+async fn queue(cloud: &Cloud) -> Result<Finding> {
+    let messages = count(cloud.sqs.counts().await?.iter().sum());
+    Ok(Finding::Fine(format!(
+        "`{}` is a standard queue, holding about {messages}",
+        printable(&cloud.sqs.name)
+    )))
+}
+
+async fn dead_letters(cloud: &Cloud) -> Result<Finding> {
+    let name = printable(&cloud.dead_letters().await?.name);
+    match cloud.sqs.max_receives {
+        None => doubtful(
+            "the queue has no redrive policy, so a job that crashes workers comes back for ever",
+            "give it one, with maxReceiveCount 20",
+        ),
+        Some(most) if most < FEWEST_RECEIVES => {
+            doubtful(format!("maxReceiveCount is {most}, and every restart spends one"), "raise it to 20")
+        }
+        Some(most) => Ok(Finding::Fine(format!("go to `{name}`; maxReceiveCount is {most}"))),
+    }
+}
+
+async fn retention(cloud: &Cloud) -> Result<Finding> {
+    for queue in [Some(&cloud.sqs), cloud.dead_letters().await.ok()].into_iter().flatten() {
+        if queue.retention < LONGEST_RETENTION {
+            let what =
+                format!("`{}` deletes a message after {}", printable(&queue.name), span(queue.retention));
+            return doubtful(what, "set its MessageRetentionPeriod to 1209600, which is 14 days");
+        }
+    }
+    Ok(Finding::Fine("14 days".into()))
+}
+
+async fn table(cloud: &Cloud) -> Result<Finding> {
+    let Some(name) = &cloud.table else {
+        return doubtful(
+            "none, so workers cannot share a limit, be steered or be counted",
+            "give --table, or tag the queue with drainer:table",
+        );
+    };
+    let table = Dynamo::new(&cloud.config, name, cloud.clock.clone()).checking_clock();
+    table.check_key().await?;
+    Fleet::read(&table, &cloud.names, cloud.clock.now()).await?;
+    // No revision is this large, so the write is checked for permission and then refused.
+    table
+        .swap(
+            &keys::pace(&cloud.names.budget),
+            Swap { expected: Some(u64::MAX), revision: 0, doc: String::new(), expires: None },
+        )
+        .await?;
+    match table.ttl_attribute().await?.as_deref() {
+        Some("expires") => Ok(Finding::Fine(format!("`{}` can be read and written", printable(name)))),
+        _ => doubtful(
+            "old batches' counts are never deleted",
+            "turn on the table's TTL, on the attribute `expires`",
+        ),
+    }
+}
+
+async fn service(cloud: &Cloud) -> Result<Finding> {
+    let Some(service) = cloud.ecs() else {
+        return doubtful(
+            "none, so `enqueue` wakes nothing",
+            "on ECS, give --service, or tag the queue with drainer:service",
+        );
+    };
+    let standing = service.standing().await?;
+    let what = format!("`{}` runs {} of {} tasks", service.name, standing.running, standing.desired);
+    if standing.running < standing.desired {
+        return doubtful(what, "if that lasts, read the service's events and its stopped tasks' logs");
+    }
+    Ok(Finding::Fine(what))
+}
+
+async fn results(cloud: &Cloud, out: Option<&Out>) -> Result<Finding> {
+    match out {
+        None => doubtful(
+            "no place is named, so `results` has nothing to read",
+            "give --out, or tag the queue with drainer:results",
+        ),
+        Some(Out::S3(location)) => {
+            folder(location, Some(&cloud.config)).await?.list(None).await?;
+            Ok(Finding::Fine(format!("{location} can be listed")))
+        }
+        Some(Out::Stdout) => Ok(Finding::Fine("go to standard output".into())),
+        Some(Out::File(path))
+            if std::path::absolute(path)?.parent().is_some_and(|parent| parent.is_dir())
+                && !path.is_dir() =>
+        {
+            Ok(Finding::Fine(format!("go to `{}`", shown(path))))
+        }
+        Some(Out::File(path)) => {
+            bail!("`{}` is not a file in a folder that exists\nhint: create the folder", shown(path))
+        }
+    }
+}
+
+/// SQS checks the permission before the receipt, so a made-up one tells without touching a message.
+async fn permissions(cloud: &Cloud) -> Result<Finding> {
+    const RECEIPT: &str = "drainer-check";
+    cloud.sqs.delete(&[RECEIPT]).await?;
+    cloud.sqs.hide(&[(RECEIPT, secs(1))]).await?;
+    Ok(Finding::Fine("you may delete and extend messages; sending and receiving are not tried".into()))
+}

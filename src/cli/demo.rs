@@ -1,0 +1,93 @@
+//! `drainer demo`: sample jobs, through the real loop, against an API that counts for itself.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use clap::value_parser;
+
+use super::demo_api::Api;
+use super::run::{self, Run};
+use super::terminal::say;
+use super::{Exit, drain};
+use crate::clock::Clock;
+use crate::handler::http::{self, Http};
+use crate::handler::{Base, wire};
+use crate::policy::backoff::Backoff;
+use crate::policy::rate::{Headroom, Limit, Rate};
+use crate::state::StateFile;
+use crate::text::{count, plural};
+use crate::time::secs;
+use crate::{input, limiter, worker};
+
+const RATE: Rate = Rate { count: 50, period: secs(1) };
+const SLOTS: usize = 200;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many jobs
+    #[arg(long = "jobs", value_name = "N", default_value = "1000", value_parser = value_parser!(u64).range(1..=100_000))]
+    count: u64,
+}
+
+impl Args {
+    pub async fn run(self) -> Result<Exit> {
+        let (api, clock) = (Api::start(RATE.count as usize).await?, Clock::system());
+        say(format!("Draining {} of 2-3 s, a few longer and a few flaky,", plural(self.count, "job")));
+        say(format!("against a built-in API that refuses more than {} requests in any second.", RATE.count));
+
+        let jobs: String = (0..self.count).map(sample_job).collect();
+        let state = StateFile::in_memory()?;
+        run::load(
+            &state,
+            input::read(jobs.as_bytes(), Path::new("demo"), &input::Settings::default())?,
+            "demo",
+            "",
+        )?;
+        let target = http::Settings {
+            base: Base::parse(&api.url).map_err(anyhow::Error::msg)?,
+            oauth: None,
+            poll_deadline: None,
+        };
+        let handler = Arc::new(Http::new(target, wire::Settings::default(), clock.clone())?);
+        let limits = limiter::Settings {
+            limit: Limit(Some(RATE)),
+            headroom: Headroom(0.02),
+            burst: 1,
+            quotas: Vec::new(),
+            max_in_flight: None,
+        };
+        let settings = worker::Settings {
+            concurrency: SLOTS,
+            timeout: secs(60),
+            max_attempts: 5,
+            backoff: Backoff { first: secs(1), longest: Backoff::LONGEST_FOR_JOBS },
+            max_outage: secs(60),
+            grace: secs(10),
+            until_empty: true,
+            watch_for_typo: true,
+        };
+        let (stop, tally) = Run { state, handler, sink: None, limits, settings, clock }.drain().await?;
+        drain::fault(stop)?;
+
+        let seen = api.seen();
+        writeln!(
+            io::stdout(),
+            "The API counted {}: {} served, {} failed on purpose, {} refused.\nIts busiest second had {} of the {} allowed.",
+            plural(seen.served + seen.failed + seen.refused, "request"),
+            count(seen.served),
+            count(seen.failed),
+            count(seen.refused),
+            seen.busiest_second,
+            RATE.count,
+        )?;
+        Ok(if tally.total() < self.count { Exit::Unfinished } else { Exit::finished(tally.dead) })
+    }
+}
+
+fn sample_job(number: u64) -> String {
+    let millis = if number % 200 == 150 { 8000 } else { fastrand::u32(2000..3000) };
+    let flaky = if number % 100 == 30 { "/flaky" } else { "" };
+    format!("{flaky}/{number}/{millis}\n")
+}

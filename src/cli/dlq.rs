@@ -1,0 +1,220 @@
+//! `drainer dlq list` and `dlq redrive`.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::flags::name;
+use super::site::{Cloud, DlqFlag, Given, QueueOrState, ServiceFlag, Site, TableFlags};
+use super::terminal::say;
+use super::{Exit, Unfinished, drain};
+use crate::fleet::batches::{self, Count};
+use crate::fleet::report;
+use crate::job::Opaque;
+use crate::message::{Death, Message};
+use crate::queue::dead_letters::Scan;
+use crate::state::StateFile;
+use crate::text::{count, excerpt, json_line, plural};
+
+const MOST_GROUPS: usize = 50;
+const EXAMPLES: usize = 3;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show dead jobs, grouped by reason, and leave them where they are
+    #[command(after_help = "Example:\n  drainer dlq list --queue crm-sync --json")]
+    List {
+        #[command(flatten)]
+        filter: Filter,
+        /// Print a line of JSON for each job
+        #[arg(long)]
+        json: bool,
+    },
+    /// Send dead jobs round again, with fresh attempts
+    #[command(after_help = "Example:\n  drainer dlq redrive --queue crm-sync --reason 'HTTP 500'")]
+    Redrive {
+        #[command(flatten)]
+        filter: Filter,
+        /// Give each a new Idempotency-Key, for an API that would replay its old failure
+        #[arg(long)]
+        new_keys: bool,
+        #[command(flatten)]
+        table: TableFlags,
+        #[command(flatten)]
+        service: ServiceFlag,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Filter {
+    #[command(flatten)]
+    place: QueueOrState,
+    #[command(flatten)]
+    dlq: DlqFlag,
+    /// Only this batch
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    batch: Option<String>,
+    /// Only jobs whose reason or last reply holds this text, in any letter case
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+    /// Only the job with this id; repeatable
+    #[arg(long)]
+    id: Vec<String>,
+}
+
+impl Filter {
+    fn admits(&self, letter: &Message) -> bool {
+        let Death { reason, reply, .. } = death(letter);
+        let is_said = |text: &String| {
+            [Some(&reason), reply.as_ref()]
+                .into_iter()
+                .flatten()
+                .any(|it| it.to_lowercase().contains(&text.to_lowercase()))
+        };
+        (self.batch.is_none() || self.batch == letter.stamp.batch)
+            && (self.id.is_empty() || self.id.contains(&id(letter)))
+            && self.reason.as_ref().is_none_or(is_said)
+    }
+}
+
+fn id(letter: &Message) -> String {
+    letter
+        .stamp
+        .id
+        .clone()
+        .or_else(|| Opaque::read(&letter.body).id)
+        .unwrap_or_else(|| letter.stamp.key.clone())
+}
+
+fn death(letter: &Message) -> Death {
+    let reason =
+        "no reason is recorded: SQS moved it after too many receives, or it had no room for one".into();
+    letter.stamp.dead.clone().unwrap_or(Death { reason, ..Death::default() })
+}
+
+impl Command {
+    pub async fn run(self) -> Result<Exit> {
+        match self {
+            Command::List { filter, json } => list(&filter, json).await,
+            Command::Redrive { filter, new_keys, table, service } => {
+                match filter.place.open(Given { table, service, dlq: filter.dlq.clone() }).await? {
+                    Site::Cloud(cloud) => redrive(&cloud, &filter, new_keys).await,
+                    Site::State(_) => {
+                        let state = StateFile::claim(
+                            filter.place.state.as_deref().expect("the site is a state file"),
+                        )?;
+                        let revived = state.revive(|letter| filter.admits(letter), new_keys)?;
+                        say(format!("{} will go again with the next `drainer run`", plural(revived, "job")));
+                        Ok(Exit::Done)
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Group {
+    jobs: u64,
+    ids: Vec<String>,
+    reply: Option<String>,
+}
+
+async fn list(filter: &Filter, as_json: bool) -> Result<Exit> {
+    let mut groups = BTreeMap::<String, Group>::new();
+    let mut take = |letter: &Message| {
+        let Death { reason, status, reply } = death(letter);
+        if filter.admits(letter) && as_json {
+            let stamp = &letter.stamp;
+            let row = json!({"id": id(letter), "reason": reason, "status": status, "reply": reply, "attempts": stamp.history.attempts, "batch": stamp.batch, "key": stamp.key, "message": letter.body});
+            writeln!(io::stdout(), "{}", json_line(&row.to_string()))?;
+        } else if filter.admits(letter) {
+            let has_room = groups.len() < MOST_GROUPS || groups.contains_key(&reason);
+            let group =
+                groups.entry(if has_room { reason } else { "other reasons; see --json".into() }).or_default();
+            group.jobs += 1;
+            group.ids.extend((group.ids.len() < EXAMPLES).then(|| excerpt(&id(letter), 40)));
+            group.reply = group.reply.take().or(reply);
+        }
+        Ok(())
+    };
+    let mut exit = Exit::Done;
+    match filter.place.open(Given { dlq: filter.dlq.clone(), ..Given::default() }).await? {
+        Site::State(state) => state.dead_letters(take)?,
+        Site::Cloud(cloud) => {
+            exit = scan(&cloud, async |_, letters| letters.iter().try_for_each(&mut take)).await?
+        }
+    }
+
+    let mut groups: Vec<_> = groups.into_iter().collect();
+    groups.sort_by_key(|(_, group)| std::cmp::Reverse(group.jobs));
+    let mut out = io::stdout().lock();
+    for (reason, Group { jobs, ids, reply }) in &groups {
+        let more = if *jobs > ids.len() as u64 { ", …" } else { "" };
+        writeln!(
+            out,
+            "{:>7}  {}\n{:9}ids: {}{more}",
+            count(*jobs),
+            excerpt(reason, 300),
+            "",
+            ids.join(", ")
+        )?;
+        if let Some(reply) = reply {
+            writeln!(out, "{:9}one reply: {}", "", excerpt(reply, 200))?;
+        }
+    }
+    if groups.is_empty() && !as_json {
+        say("no dead jobs");
+    }
+    Ok(exit)
+}
+
+/// Gives `each` the dead letters until they end, it fails or a signal comes, and then shows them again.
+async fn scan(
+    cloud: &Cloud,
+    mut each: impl AsyncFnMut(&mut Scan, Vec<Message>) -> Result<()>,
+) -> Result<Exit> {
+    let (mut scan, stop) = (Scan::begin(cloud.dead_letters().await?).await?, drain::catch_signals()?.stop);
+    let scanned = async {
+        while !stop.is_cancelled()
+            && let Some(letters) = scan.next().await?
+        {
+            each(&mut scan, letters).await?;
+        }
+        anyhow::Ok(if stop.is_cancelled() { Exit::Unfinished } else { Exit::Done })
+    };
+    let (scanned, ended) = (scanned.await, scan.end().await);
+    scanned.and_then(|exit| ended.map(|()| exit))
+}
+
+async fn redrive(cloud: &Cloud, filter: &Filter, new_keys: bool) -> Result<Exit> {
+    let (mut moved, mut keys) = (BTreeMap::new(), HashSet::new());
+    let scanned = scan(cloud, async |scan, mut letters| {
+        // A job that dies again while we are still at it stays dead.
+        letters.retain(|letter| {
+            filter.admits(letter) && keys.insert(crate::job::fingerprint(&[&letter.stamp.key]))
+        });
+        scan.redrive(&letters, &cloud.sqs, new_keys, &mut moved).await
+    });
+    let scanned = scanned.await;
+    let total = moved.values().sum();
+    say(format!("sent {} back to {}", plural(total, "job"), cloud.names.queue));
+    if total == 0 {
+        return scanned;
+    }
+    if let Some(store) = cloud.store() {
+        let count = |redriven: u64| Count { redriven, ..Count::default() };
+        let by_batch = moved.into_iter().filter_map(|(batch, jobs)| Some((batch?, count(jobs)))).collect();
+        let queue = &cloud.names.queue;
+        if let Err(error) = tokio::try_join!(
+            report::add(&store, queue, count(total)),
+            batches::add(&store, queue, by_batch, cloud.clock.now())
+        ) {
+            tracing::warn!("the table will go on counting these as dead: {error:#}");
+        }
+    }
+    cloud.wake().await;
+    scanned.context(Unfinished)
+}

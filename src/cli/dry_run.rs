@@ -1,0 +1,49 @@
+//! `--dry-run`: the first requests, and how long the batch would take.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+
+use crate::handler::Handler;
+use crate::input::Staged;
+use crate::limiter;
+use crate::message::Message;
+use crate::policy::ledger::Amount;
+use crate::text::{count, plural, span};
+
+pub const SHOWN: usize = 5;
+
+pub fn show(
+    staged: &Staged,
+    handler: &dyn Handler,
+    limits: &limiter::Settings,
+    concurrency: usize,
+) -> Result<()> {
+    let (mut out, mut total, mut refused) = (io::stdout().lock(), Amount::default(), Vec::new());
+    for (index, row) in staged.rows().enumerate() {
+        let row = row?;
+        let message = Message { stamp: row.stamp("dry-run"), body: row.body, ..Message::default() };
+        let summary = handler.inspect(&message);
+        if index < SHOWN {
+            writeln!(out, "{}\n", handler.describe(&message))?;
+        }
+        match summary.refusal.or_else(|| limits.refusal(summary.cost)) {
+            Some(cause) if refused.is_empty() => refused.push(format!("line {}: {cause}", row.line)),
+            Some(_) => {}
+            None => total = total.zip(Amount::one(summary.cost), u64::saturating_add),
+        }
+    }
+    let time = match limits.least_time(total) {
+        Some(time) => format!("at least {} within the limits", span(time)),
+        None => format!("as long as the API needs for them, {concurrency} at a time"),
+    };
+    writeln!(out, "{} would take {time}. Nothing was sent.", plural(total.requests, "job"))?;
+    if let Some(first) = refused.first() {
+        writeln!(
+            out,
+            "{} more would be dead without a request, first {first}.",
+            count(staged.count - total.requests)
+        )?;
+    }
+    Ok(())
+}

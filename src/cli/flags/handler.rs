@@ -1,0 +1,234 @@
+//! What is done with each job, and what its replies mean.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytesize::ByteSize;
+use http::HeaderMap;
+use reqwest::Certificate;
+
+use super::{A_YEAR, duration, needs};
+use crate::clock::Clock;
+use crate::embed::Factory;
+use crate::handler::exec::Exec;
+use crate::handler::forward::Forward;
+use crate::handler::http::{self as requests, Http};
+use crate::handler::{Base, Handler, Secrets, http_url, oauth, wire};
+use crate::job::header;
+use crate::policy::rules::{Action, Rule, Rules};
+use crate::text::{excerpt, shown};
+use crate::time::secs;
+
+const LARGEST_BODY: u64 = 64 << 20;
+
+// URLs, headers and secrets are plain strings here, because clap quotes a value that it cannot parse.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Requests")]
+pub struct HandlerFlags {
+    /// What jobs are requests to; none goes anywhere else
+    #[arg(long, value_name = "URL", conflicts_with_all = ["forward", "exec"])]
+    base_url: Option<String>,
+    /// Instead, post each message to your app, as Elastic Beanstalk's sqsd does
+    #[arg(long, value_name = "URL", conflicts_with = "exec")]
+    forward: Option<String>,
+    /// Instead, run this command with each message on its standard input
+    #[arg(long, value_name = "COMMAND")]
+    exec: Option<String>,
+    /// Added to each request; ${NAME} is read from the environment; repeatable
+    #[arg(long, value_name = "'NAME: VALUE'")]
+    header: Vec<String>,
+    /// A PEM file of certificate authorities to trust beside the system's
+    #[arg(long, value_name = "FILE")]
+    ca_cert: Option<PathBuf>,
+    /// Get a bearer token here, with OAuth2 client credentials
+    #[arg(long, value_name = "URL")]
+    oauth_token_url: Option<String>,
+    /// The OAuth client's id
+    #[arg(long, value_name = "ID")]
+    oauth_client_id: Option<String>,
+    /// The OAuth client's secret; best given as DRAINER_OAUTH_CLIENT_SECRET, or as ${NAME}
+    #[arg(long, value_name = "SECRET")]
+    oauth_client_secret: Option<String>,
+    /// The scopes to ask for, separated by spaces
+    #[arg(long, value_name = "SCOPES")]
+    oauth_scope: Option<String>,
+    /// Where the token server expects the id and secret [default: basic]
+    #[arg(long, value_name = "PLACE", ignore_case = true)]
+    oauth_auth: Option<oauth::Placement>,
+
+    /// Replies that mean done: a status (404, 5xx), a body field (/error/code=17), or both (400:/error/code=17); repeatable
+    #[arg(long, value_name = "RULE", value_delimiter = ',', help_heading = "Replies")]
+    done_on: Vec<Rule>,
+    /// Replies that mean the job is dead at once; repeatable
+    #[arg(long, value_name = "RULE", value_delimiter = ',', help_heading = "Replies")]
+    dead_on: Vec<Rule>,
+    /// Replies that spend an attempt and try again; repeatable
+    #[arg(long, value_name = "RULE", value_delimiter = ',', help_heading = "Replies")]
+    retry_on: Vec<Rule>,
+    /// Replies that pause everyone and spend no attempt; repeatable
+    #[arg(long, value_name = "RULE", value_delimiter = ',', help_heading = "Replies")]
+    throttle_on: Vec<Rule>,
+    /// On a 202 with a status URL, free the slot and poll until the operation ends
+    #[arg(long, help_heading = "Replies")]
+    poll_202: bool,
+    /// With --poll-202, an operation still running after this long is dead [default: 1h]
+    #[arg(long, value_name = "TIME", value_parser = duration(secs(1), A_YEAR), help_heading = "Replies")]
+    poll_deadline: Option<Duration>,
+    /// A longer reply is cut here, and its result says so
+    #[arg(long, value_name = "SIZE", default_value = "1MiB", value_parser = size, help_heading = "Replies")]
+    max_body: usize,
+}
+
+fn size(text: &str) -> Result<usize, &'static str> {
+    let bytes =
+        text.parse::<ByteSize>().ok().map(|size| size.as_u64()).filter(|bytes| *bytes <= LARGEST_BODY);
+    bytes.map(|bytes| bytes as usize).ok_or("write a size up to 64MiB, such as 0, 64KiB or 1MiB")
+}
+
+impl HandlerFlags {
+    pub fn runs_commands(&self) -> bool {
+        self.exec.is_some()
+    }
+
+    /// Where requests go, if jobs are requests and not messages for the user's own code.
+    pub fn base(&self) -> Result<Option<Base>> {
+        self.base_url.as_deref().map(Base::parse).transpose().map_err(|cause| anyhow!("--base-url: {cause}"))
+    }
+
+    /// `queue` is the name that `--forward` passes on.
+    pub fn build(&self, embedded: Option<Factory>, queue: &str, clock: &Clock) -> Result<Arc<dyn Handler>> {
+        self.refuse_idle_flags(embedded.is_some())?;
+        match (embedded, self.base()?, &self.forward, &self.exec) {
+            (Some(factory), None, None, None) => Ok(factory(self.max_body)),
+            (Some(_), ..) => {
+                bail!("this program has its own handler\nhint: leave out --base-url, --forward and --exec")
+            }
+            (None, Some(base), ..) => {
+                let mut wire = self.wire()?;
+                let oauth = self.oauth(&mut wire)?;
+                let poll_deadline = self.poll_202.then(|| self.poll_deadline.unwrap_or(secs(3600)));
+                Ok(Arc::new(Http::new(
+                    requests::Settings { base, oauth, poll_deadline },
+                    wire,
+                    clock.clone(),
+                )?))
+            }
+            (None, _, Some(url), _) => {
+                let url = http_url(url).map_err(|cause| anyhow!("--forward: {cause}"))?;
+                Ok(Arc::new(Forward::new(url, queue, self.wire()?, clock.clone())?))
+            }
+            (None, _, _, Some(command)) => Ok(Arc::new(Exec::new(command, self.max_body)?)),
+            (None, None, None, None) => {
+                bail!(
+                    "nothing says what to do with a job\nhint: give --base-url https://api.example.com, or --forward or --exec"
+                )
+            }
+        }
+    }
+
+    fn refuse_idle_flags(&self, is_embedded: bool) -> Result<()> {
+        let (has_base, has_oauth) = (self.base_url.is_some(), self.oauth_token_url.is_some());
+        let sends = has_base || self.forward.is_some() || !(is_embedded || self.runs_commands());
+        for (flag, is_given) in [
+            ("--header", !self.header.is_empty()),
+            ("--ca-cert", self.ca_cert.is_some()),
+            ("--done-on", !self.done_on.is_empty()),
+            ("--dead-on", !self.dead_on.is_empty()),
+            ("--retry-on", !self.retry_on.is_empty()),
+            ("--throttle-on", !self.throttle_on.is_empty()),
+        ] {
+            needs(flag, is_given, "--base-url or --forward", sends)?;
+        }
+        for (flag, is_given) in [
+            ("--oauth-client-id", self.oauth_client_id.is_some()),
+            ("--oauth-client-secret", self.oauth_client_secret.is_some()),
+            ("--oauth-scope", self.oauth_scope.is_some()),
+            ("--oauth-auth", self.oauth_auth.is_some()),
+        ] {
+            needs(flag, is_given, "--oauth-token-url", has_oauth)?;
+        }
+        needs("--oauth-token-url", has_oauth, "--base-url", has_base)?;
+        needs("--poll-202", self.poll_202, "--base-url", has_base)?;
+        needs("--poll-deadline", self.poll_deadline.is_some(), "--poll-202", self.poll_202)
+    }
+
+    fn wire(&self) -> Result<wire::Settings> {
+        let (mut headers, mut secrets) = (HeaderMap::new(), Secrets::default());
+        for line in &self.header {
+            let (name, value) =
+                line.split_once(':').context("--header has no colon\nhint: write --header 'Name: value'")?;
+            let value = expand(value, &mut secrets).context("--header")?;
+            let (name, mut value) = header(name, &value).map_err(|cause| anyhow!("--header: {cause}"))?;
+            value.set_sensitive(true);
+            headers.try_append(name, value).context("--header")?;
+        }
+        secrets.add_headers(&headers);
+
+        let mut authorities = Vec::new();
+        if let Some(path) = &self.ca_cert {
+            let pem = fs::read(path).with_context(|| format!("--ca-cert: cannot read `{}`", shown(path)))?;
+            authorities = Certificate::from_pem_bundle(&pem).unwrap_or_default();
+            ensure!(
+                !authorities.is_empty(),
+                "--ca-cert: `{}` holds no certificate\nhint: give a PEM file",
+                shown(path)
+            );
+        }
+        let rules = [
+            (&self.done_on, Action::Done),
+            (&self.dead_on, Action::Dead),
+            (&self.retry_on, Action::Retry),
+            (&self.throttle_on, Action::Throttle),
+        ];
+        let rules = rules
+            .into_iter()
+            .flat_map(|(rules, action)| rules.iter().map(move |rule| (rule.clone(), action)));
+        Ok(wire::Settings {
+            headers,
+            secrets,
+            authorities,
+            rules: Rules::new(rules.collect()),
+            max_body: self.max_body,
+        })
+    }
+
+    fn oauth(&self, wire: &mut wire::Settings) -> Result<Option<oauth::Settings>> {
+        let Some(url) = &self.oauth_token_url else { return Ok(None) };
+        let (Some(id), Some(secret)) = (&self.oauth_client_id, &self.oauth_client_secret) else {
+            bail!(
+                "--oauth-token-url needs a client\nhint: give --oauth-client-id and DRAINER_OAUTH_CLIENT_SECRET"
+            );
+        };
+        ensure!(
+            !wire.headers.contains_key("authorization"),
+            "--header Authorization would replace the OAuth token\nhint: give one or the other"
+        );
+        let client_secret = expand(secret, &mut wire.secrets).context("--oauth-client-secret")?;
+        wire.secrets.add(&client_secret);
+        Ok(Some(oauth::Settings {
+            token_url: http_url(url).map_err(|cause| anyhow!("--oauth-token-url: {cause}"))?,
+            client_id: expand(id, &mut wire.secrets).context("--oauth-client-id")?,
+            client_secret,
+            scope: self.oauth_scope.clone(),
+            placement: self.oauth_auth.unwrap_or_default(),
+        }))
+    }
+}
+
+/// Replaces each `${NAME}` with that variable.
+fn expand(text: &str, secrets: &mut Secrets) -> Result<String> {
+    let mut pieces = text.split("${");
+    let mut expanded = String::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let (name, after) = piece.split_once('}').context("a `${` is never closed\nhint: write ${NAME}")?;
+        let value = env::var(name).ok().filter(|value| !value.is_empty());
+        let value =
+            value.with_context(|| format!("${{{}}} is not set\nhint: export it first", excerpt(name, 60)))?;
+        secrets.add_variable(name, &value);
+        expanded.extend([&value, after]);
+    }
+    Ok(expanded)
+}

@@ -1,0 +1,60 @@
+//! The API's limits.
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::value_parser;
+
+use super::needs;
+use crate::limiter::Settings;
+use crate::policy::ledger::{Quota, Unit};
+use crate::policy::rate::{Headroom, Limit, Rate};
+
+const MOST_QUOTAS: usize = 8;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct LimitFlags {
+    /// The API's limit, such as 10/s, 600/m or 100/10s, or `unlimited`; requests are evenly spaced [required]
+    #[arg(long, value_name = "RATE")]
+    rate: Option<Limit>,
+    /// The share of each limit left unused, for timer and network jitter
+    #[arg(long, value_name = "PERCENT", default_value = "2%")]
+    headroom: Headroom,
+    /// For an API that is a token bucket: this many at once after idling
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    burst: u32,
+    /// A rolling allowance of requests, such as 5000/d, usable at the full --rate; repeatable
+    #[arg(long, value_name = "RATE", value_delimiter = ',')]
+    quota: Vec<Rate>,
+    /// The same for the sum of jobs' `cost`, such as tokens; repeatable
+    #[arg(long, value_name = "RATE", value_delimiter = ',')]
+    cost_quota: Vec<Rate>,
+    /// A cap on open requests, across the fleet
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
+    max_in_flight: Option<u32>,
+}
+
+impl LimitFlags {
+    pub fn settings(&self) -> Result<Settings> {
+        let limit = self.rate.context(
+            "--rate is required\nhint: give the API's limit, such as --rate 10/s, or --rate unlimited",
+        )?;
+        needs("--burst", self.burst > 1, "a --rate other than unlimited", limit.0.is_some())?;
+        let mut quotas = Vec::new();
+        for (flag, unit, rates) in
+            [("--quota", Unit::Requests, &self.quota), ("--cost-quota", Unit::Cost, &self.cost_quota)]
+        {
+            for (index, rate) in rates.iter().enumerate() {
+                if let Some(twin) = rates[..index].iter().find(|other| other.period == rate.period) {
+                    bail!("{flag} {twin} and {rate} cover the same period\nhint: give only the lower");
+                }
+                quotas.push(Quota { unit, rate: *rate });
+            }
+        }
+        ensure!(
+            quotas.len() <= MOST_QUOTAS,
+            "there are more than {MOST_QUOTAS} quotas\nhint: give only those that bind"
+        );
+        let max_in_flight = self.max_in_flight.map(|cap| cap as usize);
+        Ok(Settings { limit, headroom: self.headroom, burst: self.burst, quotas, max_in_flight })
+    }
+}

@@ -1,0 +1,54 @@
+//! Groups of flags that several commands share, and the values that they take.
+
+mod attempts;
+mod handler;
+mod input;
+mod limits;
+mod out;
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+pub use self::attempts::AttemptFlags;
+pub use self::handler::HandlerFlags;
+pub use self::input::InputFlags;
+pub use self::limits::LimitFlags;
+pub use self::out::{Out, folder};
+use crate::text::span;
+use crate::time::secs;
+
+pub const A_YEAR: Duration = secs(366 * 86_400);
+
+/// Parses a duration from `least` to `most`.
+pub fn duration(least: Duration, most: Duration) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text: &str| {
+        let parsed = humantime::parse_duration(text.trim())
+            .map_err(|_| "write a number and a unit, such as 500ms, 30s or 10m")?;
+        let within = (least..=most).contains(&parsed).then_some(parsed);
+        within.ok_or_else(|| format!("it must be from {} to {}", span(least), span(most)))
+    }
+}
+
+/// A duration that SQS takes in seconds.
+pub fn whole_seconds(least: u64, most: u64) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text: &str| {
+        let parsed = duration(secs(least), secs(most))(text)?;
+        (parsed.subsec_nanos() == 0).then_some(parsed).ok_or_else(|| "SQS takes only whole seconds".into())
+    }
+}
+
+/// A name that becomes part of a table's keys.
+pub fn name(text: &str) -> Result<String, &'static str> {
+    let fits = (1..=128).contains(&text.len()) && !text.contains(|c: char| c.is_control() || c == '#');
+    fits.then(|| text.into()).ok_or("write 1 to 128 bytes, without `#` or control characters")
+}
+
+/// Refuses a flag that would do nothing. Not clap's `requires`, which sees only one layer of settings.
+pub fn needs(flag: &str, is_given: bool, other: &str, has_other: bool) -> Result<()> {
+    ensure!(
+        !is_given || has_other,
+        "{flag} does nothing without {other}\nhint: give {other}, or leave {flag} out"
+    );
+    Ok(())
+}

@@ -1,0 +1,172 @@
+//! Settings in layers: flags, then `DRAINER_*` variables, then the `--config` file.
+//!
+//! A lower layer's setting is turned into a flag, so that one parser checks them all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Command};
+
+use crate::text::{excerpt, printable, shown};
+
+const PREFIX: &str = "DRAINER_";
+/// Variables of ours that are not settings: the scripts' binary, and what `--exec` gives its command.
+const NOT_SETTINGS: [&str; 2] = ["DRAINER_BIN", "DRAINER_JOB_"];
+const LARGEST_FILE: u64 = 1 << 20;
+
+pub struct Layered {
+    pub matches: ArgMatches,
+    pub unknown_variables: Vec<String>,
+}
+
+struct Setting {
+    flag: String,
+    values: Vec<OsString>,
+    /// Where it came from, for errors.
+    source: String,
+}
+
+/// An argument whose id is not its flag's name is a flag and nothing else: `wait --timeout` is not the
+/// `--timeout` of an attempt.
+pub fn flag_of(arg: &Arg) -> Option<&str> {
+    let is_setting = matches!(arg.get_action(), ArgAction::Set | ArgAction::Append | ArgAction::SetTrue);
+    arg.get_long().filter(|long| is_setting && long.replace('-', "_") == arg.get_id().as_str())
+}
+
+/// Prints and exits, as clap does, on `--help` or a mistake in the flags themselves.
+pub fn parse(
+    mut root: Command,
+    mut args: Vec<OsString>,
+    variables: BTreeMap<String, OsString>,
+) -> Result<Layered> {
+    root.build();
+    let mut parser = root.clone();
+    let first = parser.try_get_matches_from_mut(&args).unwrap_or_else(|error| error.exit());
+    let (mut command, mut matches) = (&root, &first);
+    while let Some((name, inner)) = matches.subcommand() {
+        (command, matches) = (command.find_subcommand(name).expect("it was parsed"), inner);
+    }
+    let is_given = |arg: &&Arg| matches.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
+    let mut given: Vec<&Arg> = command
+        .get_arguments()
+        .filter(|arg| flag_of(arg).is_some() || arg.is_positional())
+        .filter(is_given)
+        .collect();
+
+    let known = all_flags(&root);
+    let (from_variables, unknown_variables) = read_variables(&variables, &known);
+    let named = variables.get("DRAINER_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let config = matches.get_one::<PathBuf>("config").cloned().or(named);
+    let from_file = config.map(|path| read_file(&path, &known)).transpose()?.unwrap_or_default();
+
+    for layer in [from_variables, from_file] {
+        let above = given.clone();
+        for Setting { flag, values, source } in layer {
+            // A setting of another command, since one file may serve them all.
+            let Some(arg) = command.get_arguments().find(|arg| flag_of(arg) == Some(&flag)) else { continue };
+            let excludes = |one: &Arg, other: &Arg| command.get_arg_conflicts_with(one).contains(&other);
+            if above.iter().any(|higher| *higher == arg || excludes(higher, arg) || excludes(arg, higher)) {
+                continue;
+            }
+            let flags = as_flags(arg, &flag, values).with_context(|| source.clone())?;
+            let end = args.iter().position(|arg| arg == "--").unwrap_or(args.len());
+            given.extend((!flags.is_empty()).then_some(arg));
+            args.splice(end..end, flags);
+            if let Err(error) = parser.try_get_matches_from_mut(&args) {
+                let said = error.to_string();
+                let cause = said.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+                bail!("{source}: {}", printable(&cause.split_whitespace().collect::<Vec<_>>().join(" ")));
+            }
+        }
+    }
+    Ok(Layered { matches: parser.try_get_matches_from_mut(&args)?, unknown_variables })
+}
+
+fn all_flags(command: &Command) -> BTreeSet<String> {
+    let own = command.get_arguments().filter_map(flag_of).map(String::from);
+    own.chain(command.get_subcommands().flat_map(all_flags)).collect()
+}
+
+fn as_flags(arg: &Arg, flag: &str, values: Vec<OsString>) -> Result<Vec<OsString>> {
+    let with_value =
+        |value: &std::ffi::OsStr| [format!("--{flag}=").as_ref(), value].into_iter().collect::<OsString>();
+    match (arg.get_action(), &values[..]) {
+        // A header's value may hold commas, so several headers go on several lines.
+        (ArgAction::Append, _) => {
+            let lines = values.iter().flat_map(|value| {
+                value.to_str().map_or(vec![&**value], |text| text.lines().map(AsRef::as_ref).collect())
+            });
+            Ok(lines.filter(|line| !line.is_empty()).map(with_value).collect())
+        }
+        (ArgAction::SetTrue, [value]) => match value.to_ascii_lowercase().to_str().map(str::trim) {
+            Some("true" | "1" | "yes" | "on") => Ok(vec![format!("--{flag}").into()]),
+            Some("false" | "0" | "no" | "off") => Ok(Vec::new()),
+            _ => bail!("write true or false"),
+        },
+        (_, [value]) => Ok(vec![with_value(value)]),
+        _ => bail!("it takes one value, not a list"),
+    }
+}
+
+fn read_variables(
+    variables: &BTreeMap<String, OsString>,
+    known: &BTreeSet<String>,
+) -> (Vec<Setting>, Vec<String>) {
+    let (mut settings, mut unknown) = (Vec::new(), Vec::new());
+    for (name, value) in variables {
+        let Some(flag) = name.strip_prefix(PREFIX).map(flag_name) else { continue };
+        if !known.contains(&flag) && !NOT_SETTINGS.iter().any(|other| name.starts_with(other)) {
+            unknown.push(printable(name));
+        } else if !value.is_empty() {
+            settings.push(Setting { flag, values: vec![value.clone()], source: printable(name) });
+        }
+    }
+    (settings, unknown)
+}
+
+fn flag_name(key: &str) -> String {
+    key.to_ascii_lowercase().replace('_', "-")
+}
+
+fn read_file(path: &Path, known: &BTreeSet<String>) -> Result<Vec<Setting>> {
+    let (name, mut bytes) = (shown(path), Vec::new());
+    let read = File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read the settings in `{name}`"))?;
+    ensure!(
+        bytes.len() as u64 <= LARGEST_FILE,
+        "`{name}` is over 1 MiB\nhint: --config takes a TOML file of settings"
+    );
+    let text = String::from_utf8(bytes)
+        .map_err(|_| anyhow!("`{name}` is not UTF-8\nhint: save the file as UTF-8"))?;
+    // The parser's own message quotes the line, which may hold a secret.
+    let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+        let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count() + 1;
+        anyhow!(
+            "{name}:{line}: not valid TOML: {}\nhint: write each setting as in: rate = \"10/s\"",
+            printable(error.message())
+        )
+    })?;
+
+    let setting = |(key, value): (String, toml::Value)| {
+        let (flag, source) = (flag_name(&key), format!("`{}` in {name}", excerpt(&key, 60)));
+        ensure!(
+            known.contains(&flag) && flag != "config",
+            "{source} is not a setting\nhint: keys are flags without their dashes, such as base-url, under no [heading]"
+        );
+        let text = |value: toml::Value| match value {
+            toml::Value::String(text) => Ok(text.into()),
+            toml::Value::Array(_) | toml::Value::Table(_) => {
+                bail!("{source} must be text, a number, or a list of those")
+            }
+            other => Ok(other.to_string().into()),
+        };
+        let values = if let toml::Value::Array(items) = value { items } else { vec![value] };
+        Ok(Setting { values: values.into_iter().map(text).collect::<Result<_>>()?, flag, source })
+    };
+    table.into_iter().map(setting).collect()
+}

@@ -1,0 +1,97 @@
+//! `drainer plan`: sizes a workload before it runs.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::value_parser;
+use serde_json::json;
+
+use super::Exit;
+use super::flags::{A_YEAR, duration};
+use crate::policy::plan::{Plan, Workload};
+use crate::policy::rate::{Headroom, Limit, Spacing};
+use crate::text::{flow, plural, span};
+use crate::time::{from_seconds, ms, secs};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many jobs [required]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000_000_000))]
+    jobs: Option<u64>,
+    /// The API's limit, or `unlimited` [required]
+    #[arg(long, value_name = "RATE")]
+    rate: Option<Limit>,
+    /// How long a job takes, on average [required]
+    #[arg(long, value_name = "TIME", value_parser = duration(ms(1), secs(11 * 3600)))]
+    duration: Option<Duration>,
+    /// Also find the fewest tasks that finish within this long
+    #[arg(long, value_name = "TIME", value_parser = duration(secs(1), A_YEAR))]
+    deadline: Option<Duration>,
+    /// Slots in each task
+    #[arg(long, value_name = "N", default_value = "100", value_parser = value_parser!(u64).range(1..=100_000))]
+    concurrency: u64,
+    /// The share of the limit left unused
+    #[arg(long, value_name = "PERCENT", default_value = "2%")]
+    headroom: Headroom,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn run(self) -> Result<Exit> {
+        let (Some(jobs), Some(limit), Some(duration)) = (self.jobs, self.rate, self.duration) else {
+            bail!(
+                "--jobs, --rate and --duration are required\nhint: drainer plan --jobs 10000 --rate 5/s --duration 2.5s"
+            );
+        };
+        let per_second = Spacing::new(limit, self.headroom, 1).per_second();
+        let workload = Workload { jobs, per_second, duration, concurrency: self.concurrency };
+        let (fastest, smallest) =
+            (workload.fastest(), self.deadline.and_then(|deadline| workload.smallest_by(deadline)));
+        let mut out = io::stdout().lock();
+        if self.json {
+            let possible = self.deadline.map(|_| smallest.is_some());
+            writeln!(
+                out,
+                "{}",
+                json!({"fastest": fastest, "smallest": smallest, "meets_deadline": possible})
+            )?;
+            return Ok(Exit::Done);
+        }
+        writeln!(out, "fastest     {}", describe(fastest))?;
+        match (self.deadline, smallest) {
+            (Some(deadline), Some(plan)) => {
+                writeln!(out, "{:12}{}", format!("in {} ", span(deadline)), describe(plan))?
+            }
+            (Some(deadline), None) if deadline <= duration => {
+                writeln!(out, "deadline    impossible: one job takes that long")?
+            }
+            (Some(deadline), None) => {
+                let needed =
+                    flow(jobs as f64 / (deadline - duration).as_secs_f64() / (1.0 - self.headroom.0));
+                writeln!(
+                    out,
+                    "deadline    impossible at {limit}, with any number of tasks: {} needs a limit of {needed}",
+                    span(deadline)
+                )?;
+            }
+            (None, _) => {}
+        }
+        writeln!(
+            out,
+            "Costs are us-east-1 list prices for the smallest ARM Fargate tasks, SQS and the table."
+        )?;
+        Ok(Exit::Done)
+    }
+}
+
+fn describe(Plan { tasks, concurrency, finish_seconds, dollars }: Plan) -> String {
+    let finish = span(from_seconds(finish_seconds).unwrap_or_default());
+    format!(
+        "{} at --concurrency {concurrency}: ends in {finish}, for about ${:.2}",
+        plural(tasks, "task"),
+        dollars.max(0.01)
+    )
+}

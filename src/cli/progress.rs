@@ -1,0 +1,64 @@
+//! Progress on standard error: a bar on a terminal, and a plain line now and then elsewhere.
+
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::time::Instant;
+
+use super::terminal::{self, BARS};
+use crate::fleet::status::Status;
+use crate::text::{count, flow, span};
+use crate::time::{from_seconds, secs};
+
+const LINES_APART: Duration = secs(10);
+
+pub struct Progress {
+    bar: Option<ProgressBar>,
+    next_line: Instant,
+}
+
+impl Progress {
+    pub fn new() -> Progress {
+        let style = ProgressStyle::with_template("{wide_bar:.cyan/dim} {prefix}\n{wide_msg:.dim}")
+            .expect("the template is valid");
+        let bar = terminal::is_interactive()
+            .then(|| BARS.add(ProgressBar::no_length().with_style(style.progress_chars("━╸─"))));
+        Progress { bar, next_line: Instant::now() + LINES_APART }
+    }
+
+    /// Without a terminal, the first line comes at once.
+    pub fn at_once(mut self) -> Progress {
+        self.next_line = Instant::now();
+        self
+    }
+
+    pub fn show(&mut self, finished: u64, total: u64, figures: &str, note: &str) {
+        let figures = format!("{}/{}{figures}", count(finished), count(total));
+        if let Some(bar) = &self.bar {
+            bar.update(|state| {
+                state.set_len(total);
+                state.set_pos(finished);
+            });
+            bar.set_prefix(figures);
+            bar.set_message(note.to_owned());
+        } else if Instant::now() >= self.next_line {
+            self.next_line = Instant::now() + LINES_APART;
+            terminal::say(format!("{figures}; {note}"));
+        }
+    }
+
+    pub fn show_status(&mut self, finished: u64, total: u64, status: &Status) {
+        let parts = [
+            status.dead.filter(|dead| *dead > 0).map(|dead| format!(", {} dead", count(dead))),
+            status.per_second.map(|per_second| format!(", {}", flow(per_second))),
+            status.eta_seconds.and_then(from_seconds).map(|eta| format!(", ETA {}", span(eta.max(secs(1))))),
+        ];
+        self.show(finished, total, &parts.into_iter().flatten().collect::<String>(), &status.explanation);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}

@@ -1,0 +1,198 @@
+//! `drainer run`: drains a file through its state file.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio_util::sync::CancellationToken;
+
+use super::flags::{AttemptFlags, HandlerFlags, InputFlags, LimitFlags, Out};
+use super::progress::Progress;
+use super::terminal::say;
+use super::{Exit, Unfinished, drain, dry_run};
+use crate::clock::Clock;
+use crate::embed::Factory;
+use crate::fleet::observe::Fleet;
+use crate::fleet::report::{Report, Reporter};
+use crate::fleet::status::{Observation, Status};
+use crate::handler::Handler;
+use crate::input::{Row, Staged};
+use crate::job::fingerprint;
+use crate::limiter::{self, Budget, Local};
+use crate::meter::{Meter, Tally};
+use crate::queue::Counts;
+use crate::queue::sqlite::SqliteQueue;
+use crate::sink::Sink;
+use crate::sink::file::Role;
+use crate::state::{self, Entry, StateFile, beside};
+use crate::text::{count, plural, quoted, shown};
+use crate::time::{Time, ms};
+use crate::worker::{self, Parts, Stop};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where results go: a file, - or s3://BUCKET/PREFIX; a resumed run writes them all again
+    #[arg(long, value_name = "PLACE", default_value = "-")]
+    out: Out,
+    /// Where progress is kept [default: FILE.drainer]
+    #[arg(long, value_name = "FILE")]
+    state: Option<PathBuf>,
+    /// Forget earlier runs' jobs and results, and start over
+    #[arg(long)]
+    fresh: bool,
+    // A fleet's settings may be in the environment. To ignore them would break the fleet's limit.
+    #[arg(long, hide = true)]
+    table: Option<String>,
+    #[arg(long, hide = true)]
+    share: Option<String>,
+    #[arg(long, hide = true)]
+    budget: Option<String>,
+    #[command(flatten)]
+    input: InputFlags,
+    #[command(flatten)]
+    handler: HandlerFlags,
+    #[command(flatten)]
+    limits: LimitFlags,
+    #[command(flatten)]
+    attempts: AttemptFlags,
+}
+
+impl Args {
+    pub async fn run(self, embedded: Option<Factory>) -> Result<Exit> {
+        let for_fleets = [("--table", &self.table), ("--share", &self.share), ("--budget", &self.budget)];
+        if let Some((flag, _)) = for_fleets.iter().find(|(_, value)| value.is_some()) {
+            bail!(
+                "`run` has the limit to itself, and takes no {flag}\nhint: leave it out, or use `enqueue` and `work`"
+            );
+        }
+        let clock = Clock::system();
+        let (handler, base) = (self.handler.build(embedded, state::NAME, &clock)?, self.handler.base()?);
+        let limits = self.limits.settings()?;
+        let settings = self.attempts.settings(self.handler.runs_commands(), limits.max_in_flight)?;
+        let staged = self.input.read(base.is_none())?;
+        if self.input.dry_run {
+            return dry_run::show(&staged, &*handler, &limits, settings.concurrency).map(|()| Exit::Done);
+        }
+
+        let path = self.state.clone().unwrap_or_else(|| beside(&self.input.stem(), ".drainer"));
+        let state = StateFile::claim(&path)?;
+        if let Out::File(out) = &self.out {
+            let overwrites = is_same_file(out, &self.input.file) || is_same_file(out, &path);
+            ensure!(!overwrites, "--out would overwrite `{}`\nhint: name another file", shown(out));
+        }
+        if self.fresh {
+            state.forget_jobs()?;
+        }
+        let batch = self.input.batch_name(state.batch()?, clock.now());
+        load(&state, staged, &batch, base.as_ref().map_or("", |base| base.as_str()))?;
+        let sink = self.out.open(Role::Copy, None, &clock).await?;
+
+        let (total, before) = state.tally(None).await?;
+        match before.total() {
+            0 => say(format!("{} in batch {batch}", plural(total, "job"))),
+            finished => say(format!(
+                "{} of {} finished earlier (--fresh starts over)",
+                count(finished),
+                plural(total, "job")
+            )),
+        }
+        replay(&state, &*sink).await.context(Unfinished)?;
+        let run = Run { state, handler, sink: Some(sink), limits, settings, clock };
+        let (stop, tally) = run.drain().await?;
+        if tally.dead > 0 {
+            say(format!("to see why: drainer dlq list --state {}", quoted(&shown(&path))));
+        }
+        drain::fault(stop)?;
+        if tally.total() < total {
+            say(format!("{} left: the same command goes on", count(total - tally.total())));
+            return Ok(Exit::Unfinished);
+        }
+        Ok(Exit::finished(tally.dead))
+    }
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| {
+        path.metadata().ok().filter(|found| found.is_file()).map(|found| (found.dev(), found.ino()))
+    };
+    identity(one).is_some() && identity(one) == identity(other)
+}
+
+/// A job counts as finished only if it went to the same `target`.
+pub fn load(state: &StateFile, staged: Staged, batch: &str, target: &str) -> Result<()> {
+    let entry = |row: Row| Entry {
+        stamp: row.stamp(batch),
+        request: fingerprint(&[&row.request, target]),
+        id: row.id,
+        body: row.body,
+    };
+    state.load(fingerprint(&[&staged.digest(), target]), batch, staged.rows().map(|row| row.map(entry)))
+}
+
+/// Writes what earlier runs finished, so that the output is whole.
+async fn replay(state: &StateFile, sink: &dyn Sink) -> Result<()> {
+    let mut after = 0;
+    while let Some((last, lines)) = state.results(after).await? {
+        sink.write(&lines).await?;
+        after = last;
+    }
+    Ok(())
+}
+
+/// A loaded state file, and all that drains it.
+pub struct Run {
+    pub state: StateFile,
+    pub handler: Arc<dyn Handler>,
+    pub sink: Option<Arc<dyn Sink>>,
+    pub limits: limiter::Settings,
+    pub settings: worker::Settings,
+    pub clock: Clock,
+}
+
+impl Run {
+    /// Shows progress and a closing summary. Returns why it stopped, and how many jobs have ended in all.
+    pub async fn drain(self) -> Result<(Stop, Tally)> {
+        let Run { state, handler, sink, limits, settings, clock } = self;
+        let (meter, store, began) = (Meter::new(clock.clone()), Arc::new(state.clone()), clock.now());
+        let (total, before) = state.tally(None).await?;
+        // With one process, its slots are the cap on open requests.
+        let limits = limiter::Settings { max_in_flight: None, ..limits };
+        let budget = Arc::new(Budget::local(limits, state::NAME, store.clone(), Time(0), meter.clone()));
+        let queue = Arc::new(SqliteQueue::new(state, clock.clone()));
+        let parts = Parts { queue, limiter: budget.clone(), handler, sink, meter: meter.clone() };
+
+        let closing = CancellationToken::new();
+        let reporter = Reporter::new(store, state::NAME, meter.clone(), false);
+        let progress = closing.run_until_cancelled(show_progress(&meter, &budget, total, before));
+        let keepers = async { tokio::join!(budget.keep(&closing), reporter.keep(&closing), progress) };
+        let settings = worker::Settings { until_empty: true, watch_for_typo: true, ..settings };
+        let stop = drain::drain(settings, parts, drain::catch_signals()?, &closing, keepers).await?;
+
+        let tally = before.plus(meter.figures().tally);
+        say(format!(
+            "{} done, {} dead; {}",
+            count(tally.done),
+            count(tally.dead),
+            drain::effort(&meter, clock.now() - began)
+        ));
+        Ok((stop, tally))
+    }
+}
+
+async fn show_progress(meter: &Meter, budget: &Budget<Local>, total: u64, before: Tally) {
+    let mut progress = Progress::new();
+    loop {
+        tokio::time::sleep(ms(200)).await;
+        let (now, control) = (meter.clock.now(), budget.control());
+        let (report, tally) = {
+            let figures = meter.figures();
+            (Report::of(&figures, now), before.plus(figures.tally))
+        };
+        let counts = Counts { visible: total.saturating_sub(tally.total()), ..Counts::default() };
+        let fleet = Fleet { reports: vec![report], tally, control, pinned: None };
+        let status =
+            Status::of(&Observation { counts, fleet: Some(fleet), ..Observation::default() }, None, now);
+        progress.show_status(tally.total(), total, &status);
+    }
+}

@@ -1,0 +1,55 @@
+//! `drainer scale`: pins the service's desired count, or hands it back to the scaler.
+
+use anyhow::{Context, Result};
+use clap::value_parser;
+
+use super::Exit;
+use super::site::{Given, NO_TABLE, QueueFlag, ServiceFlag, TableFlags};
+use super::terminal::say;
+use crate::fleet::scaler::Office;
+use crate::store::{Document, keys};
+use crate::text::plural;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many tasks to run; jobs at once are tasks x --concurrency
+    #[arg(value_name = "N", required_unless_present = "unpins", value_parser = value_parser!(u64).range(0..=5000))]
+    tasks: Option<u64>,
+    /// Let the scaler decide again
+    #[arg(long = "auto", conflicts_with = "tasks")]
+    unpins: bool,
+    #[command(flatten)]
+    queue: QueueFlag,
+    #[command(flatten)]
+    service: ServiceFlag,
+    #[command(flatten)]
+    table: TableFlags,
+}
+
+impl Args {
+    pub async fn run(self) -> Result<Exit> {
+        let cloud =
+            self.queue.open(Given { table: self.table, service: self.service, ..Given::default() }).await?;
+        let service = cloud.ecs().context(
+            "no service is named\nhint: give --service CLUSTER/NAME, or tag the queue with drainer:service",
+        )?;
+        let before = service.standing().await?.desired;
+        let office =
+            cloud.store().map(|store| Document::<Office>::new(store, keys::scaler(&cloud.names.queue)));
+        let Some(tasks) = self.tasks.filter(|_| !self.unpins) else {
+            office.context(NO_TABLE)?.insist(|office| office.pinned = None).await?;
+            say("the scaler decides again");
+            // With no task there is no scaler, to notice a backlog or to keep --min-tasks.
+            cloud.wake().await;
+            return Ok(Exit::Done);
+        };
+        // The pin goes first, or the scaler could undo the change.
+        let pinned = if office.is_some() { ", pinned until `drainer scale --auto`" } else { "" };
+        if let Some(mut office) = office {
+            office.insist(|office| office.pinned = Some(tasks)).await?;
+        }
+        service.set_desired(tasks).await?;
+        say(format!("{}: from {before} to {}{pinned}", service.name, plural(tasks, "task")));
+        Ok(Exit::Done)
+    }
+}

@@ -1,0 +1,78 @@
+//! Standard error: logs, messages for people, and the progress bar that they must not tear.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
+
+use console::style;
+use indicatif::MultiProgress;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+
+pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Level {
+    Error,
+    Warn,
+    Info,
+    Debug,
+}
+
+struct AboveBars;
+
+impl Write for AboveBars {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // A closed standard error is no reason to stop a batch.
+        _ = BARS.suspend(|| io::stderr().write_all(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn is_interactive() -> bool {
+    io::stderr().is_terminal()
+}
+
+pub fn say(line: impl AsRef<str>) {
+    _ = AboveBars.write(format!("{}\n", line.as_ref()).as_bytes());
+}
+
+pub fn complain(error: &anyhow::Error) {
+    let hint = format!("\n{} ", style("hint:").cyan().for_stderr());
+    say(format!(
+        "{} {}",
+        style("error:").red().bold().for_stderr(),
+        format!("{error:#}").replace("\nhint: ", &hint)
+    ));
+}
+
+/// Readable on a terminal, and JSON otherwise.
+pub fn start_logging(level: Level) {
+    if std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) {
+        console::set_colors_enabled(false);
+        console::set_colors_enabled_stderr(false);
+    }
+    let level = match level {
+        Level::Error => LevelFilter::ERROR,
+        Level::Warn => LevelFilter::WARN,
+        Level::Info => LevelFilter::INFO,
+        Level::Debug => LevelFilter::DEBUG,
+    };
+    // The SDK and the HTTP client stay silent, since their logs hold headers and URLs.
+    let libraries =
+        ["aws", "hyper", "h2", "reqwest", "rustls", "tracing"].map(|prefix| (prefix, LevelFilter::OFF));
+    let logs =
+        tracing_subscriber::registry().with(Targets::new().with_default(level).with_targets(libraries));
+    let format = tracing_subscriber::fmt::layer().with_writer(|| AboveBars).with_target(false);
+    // An embedding program may have set up its own.
+    _ = if is_interactive() {
+        logs.with(format.without_time().with_ansi(console::colors_enabled_stderr())).try_init()
+    } else {
+        logs.with(format.json().flatten_event(true).with_current_span(false).with_span_list(false)).try_init()
+    };
+}

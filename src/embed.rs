@@ -1,0 +1,94 @@
+//! The public interface for jobs that are your own Rust code.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::handler::{self, Attempt, Reply, Secrets, Verdict};
+use crate::policy::advice::LONGEST_WAIT;
+use crate::policy::reply::Fault;
+use crate::text::excerpt;
+
+/// Does one job. Pass it to [`main_with`](crate::main_with).
+///
+/// Each call is one permit of `--rate`, so it should make one request to the limited API. Calls run
+/// concurrently on the worker's one thread: move blocking work to `tokio::task::spawn_blocking`.
+/// The future is dropped at `--timeout`, and at the end of `--grace`. A panic spends an attempt.
+pub trait Handler: Send + Sync + 'static {
+    /// Makes one attempt at `job`.
+    fn handle(&self, job: Job<'_>) -> impl Future<Output = Outcome> + Send;
+}
+
+/// A line of the file, or a message of the queue.
+#[derive(Clone, Copy, Debug)]
+pub struct Job<'a>(&'a Attempt);
+
+impl<'a> Job<'a> {
+    /// The message, as it was sent.
+    pub fn body(&self) -> &'a str {
+        &self.0.message.body
+    }
+
+    /// The id that its result will have.
+    pub fn id(&self) -> &'a str {
+        &self.0.id
+    }
+
+    /// The same through every attempt at this job, and different for every other job.
+    pub fn idempotency_key(&self) -> &'a str {
+        self.0.stamp.idempotency_key()
+    }
+
+    /// Which attempt this is, from 1.
+    pub fn attempt(&self) -> u32 {
+        self.0.stamp.history.attempts + 1
+    }
+}
+
+/// How an attempt ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Finished, with the result's body: JSON, or any other text.
+    Done(String),
+    /// Failed for this reason. It spends an attempt, and goes again after a backoff.
+    Retry(String),
+    /// The API cannot be reached, for this reason. During an outage it spends no attempt.
+    Unavailable(String),
+    /// The API says to slow down. Everyone pauses, for this long if given, and no attempt is spent.
+    Throttled(Option<Duration>),
+    /// It can never succeed, for this reason.
+    Dead(String),
+}
+
+/// Makes a user's handler, given `--max-body`.
+pub(crate) type Factory = Box<dyn FnOnce(usize) -> std::sync::Arc<dyn handler::Handler>>;
+
+pub(crate) fn factory(handler: impl Handler) -> Factory {
+    Box::new(|max_body| std::sync::Arc::new(Embedded { handler, max_body }))
+}
+
+struct Embedded<H> {
+    handler: H,
+    max_body: usize,
+}
+
+#[async_trait]
+impl<H: Handler> handler::Handler for Embedded<H> {
+    async fn attempt(&self, attempt: &Attempt) -> Reply {
+        let failed = |fault: Fault, cause: String| Verdict::failed(fault, excerpt(&cause, 500)).into();
+        match self.handler.handle(Job(attempt)).await {
+            Outcome::Done(body) => {
+                let output = Secrets::default().output(None, body.as_bytes(), self.max_body);
+                Reply { verdict: Verdict::Done, output, rest: None }
+            }
+            Outcome::Retry(cause) => failed(Fault::Retry, cause),
+            Outcome::Unavailable(cause) => failed(Fault::Unavailable, cause),
+            Outcome::Dead(cause) => failed(Fault::Hopeless, cause),
+            Outcome::Throttled(advice) => {
+                let advice = advice.map(|wait| wait.min(LONGEST_WAIT));
+                Verdict::Throttled { advice, cause: "says the handler".into() }.into()
+            }
+        }
+    }
+}

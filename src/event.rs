@@ -1,0 +1,73 @@
+//! What happened, said once. Logs, metrics and progress all derive from these.
+
+use std::time::Duration;
+
+use tracing::{debug, info, warn};
+
+use crate::record::Ending;
+use crate::text::{flow, printable, span};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Event<'a> {
+    Sent,
+    Replied {
+        took: Duration,
+    },
+    Retrying {
+        id: &'a str,
+        cause: &'a str,
+        after: Duration,
+    },
+    /// `pause` is set for the throttle that began it.
+    Throttled {
+        cause: &'a str,
+        pause: Option<Duration>,
+    },
+    /// The API keeps refusing the configured rate.
+    Settled {
+        per_second: f64,
+    },
+    Ended {
+        id: &'a str,
+        error: Option<&'a str>,
+    },
+    /// The job's result is durable and the queue has let it go.
+    Acknowledged {
+        ending: Ending,
+        batch: Option<&'a str>,
+    },
+    OutageBegan {
+        cause: &'a str,
+    },
+    OutageEnded,
+}
+
+impl Event<'_> {
+    pub fn log(self) {
+        match self {
+            Event::Sent | Event::Replied { .. } | Event::Acknowledged { .. } => {}
+            Event::Retrying { id, cause, after } => {
+                debug!(id, "retrying in {}: {}", span(after), printable(cause));
+            }
+            Event::Throttled { pause: None, .. } => {}
+            Event::Throttled { cause, pause: Some(pause) } => {
+                warn!("throttled ({}): pausing for {}", printable(cause), span(pause));
+            }
+            Event::Settled { per_second } => {
+                warn!(
+                    "the API accepts only about {}: settling just under that; lower --rate",
+                    flow(per_second)
+                );
+            }
+            Event::Ended { id, error: None } => debug!(id, "job done"),
+            Event::Ended { id, error: Some(error) } => warn!(id, "job dead: {}", printable(error)),
+            Event::OutageBegan { cause } => {
+                warn!(
+                    "ten jobs in a row failed ({}): sending only probes until one passes",
+                    printable(cause)
+                );
+            }
+            Event::OutageEnded => info!("sending again"),
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! How many of each batch's jobs were sent and have ended. A stored format: see docs/formats.md.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::message::nonce;
+use crate::meter::Tally;
+use crate::store::{Document, Store, keys};
+use crate::time::{Time, secs};
+
+const KEPT_FOR: Duration = secs(90 * 86_400);
+/// How many of the latest additions an item remembers. A repeat comes within seconds.
+const REMEMBERED: usize = 12;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Count {
+    pub sent: u64,
+    /// Counted as sent, and then not sent after all.
+    pub unsent: u64,
+    pub done: u64,
+    pub dead: u64,
+    /// Dead jobs that were sent round again.
+    pub redriven: u64,
+}
+
+impl Count {
+    pub fn plus(self, other: Count) -> Count {
+        Count {
+            sent: self.sent + other.sent,
+            unsent: self.unsent + other.unsent,
+            done: self.done + other.done,
+            dead: self.dead + other.dead,
+            redriven: self.redriven + other.redriven,
+        }
+    }
+
+    pub fn tally(self) -> Tally {
+        Tally { done: self.done, dead: self.dead.saturating_sub(self.redriven) }
+    }
+}
+
+impl From<Tally> for Count {
+    fn from(Tally { done, dead }: Tally) -> Count {
+        Count { done, dead, ..Count::default() }
+    }
+}
+
+/// A count that can be added to twice, after a lost reply, with the effect of once.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counter {
+    #[serde(flatten)]
+    pub count: Count,
+    added: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Addition {
+    count: Count,
+    token: String,
+}
+
+impl Addition {
+    pub fn new(count: Count) -> Addition {
+        Addition { count, token: nonce()[..8].into() }
+    }
+
+    pub fn apply(&self, counter: &mut Counter) {
+        if !counter.added.contains(&self.token) {
+            counter.count = counter.count.plus(self.count);
+            counter.added.insert(0, self.token.clone());
+            counter.added.truncate(REMEMBERED);
+        }
+    }
+}
+
+/// One of the items that together count a batch.
+pub fn document(
+    store: &Arc<dyn Store>,
+    queue: &str,
+    batch: &str,
+    shard: usize,
+    now: Time,
+) -> Document<Counter> {
+    Document::new(store.clone(), keys::batch(queue, batch, shard)).expiring(now + KEPT_FOR)
+}
+
+/// Adds to the counts of each batch, for a command that has no later chance to.
+pub async fn add(
+    store: &Arc<dyn Store>,
+    queue: &str,
+    counts: BTreeMap<String, Count>,
+    now: Time,
+) -> Result<()> {
+    for (batch, count) in counts {
+        let addition = Addition::new(count);
+        document(store, queue, &batch, 0, now).insist(|counter| addition.apply(counter)).await?;
+    }
+    Ok(())
+}
+
+pub async fn read(store: &dyn Store, queue: &str, batch: &str) -> Result<Count> {
+    let keys: Vec<_> = (0..keys::SHARDS).map(|shard| keys::batch(queue, batch, shard)).collect();
+    let items = store.read(&keys).await?;
+    items.iter().try_fold(Count::default(), |sum, item| Ok(sum.plus(item.parse::<Counter>()?.count)))
+}

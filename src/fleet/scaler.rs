@@ -1,0 +1,175 @@
+//! Sets the service's desired count from the backlog. One task at a time does it.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, info, warn};
+
+use super::observe::{Fleet, Names};
+use super::report::Report;
+use super::rest;
+use crate::aws::ecs::Service;
+use crate::clock::Clock;
+use crate::policy::control::Control;
+use crate::policy::scaling::{Damper, Load, tasks_wanted};
+use crate::queue::Queue;
+use crate::store::{Document, Store, keys};
+use crate::time::{Time, from_seconds, secs};
+
+const DECIDES_EVERY: Duration = secs(4);
+const TERM: Duration = secs(24);
+/// How often the other tasks see whether the office is vacant.
+const LOOKS_EVERY: Duration = secs(10);
+
+/// A stored format: see docs/formats.md. The stack's wake function reads `pinned`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Office {
+    /// Which task is the scaler, and until when.
+    holder: Option<(String, Time)>,
+    /// From `scale N`.
+    pub pinned: Option<u64>,
+}
+
+impl Office {
+    /// Returns whether `task` holds it.
+    fn claim(&mut self, task: &str, now: Time) -> bool {
+        match &self.holder {
+            Some((holder, until)) if holder != task && *until > now => return false,
+            Some((holder, until)) if holder == task && *until - now > TERM / 2 => {}
+            _ => self.holder = Some((task.into(), now + TERM)),
+        }
+        true
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub tasks: RangeInclusive<u64>,
+    pub scale_in_after: Duration,
+    pub concurrency: u64,
+}
+
+pub struct Scaler {
+    pub settings: Settings,
+    pub service: Service,
+    pub queue: Arc<dyn Queue>,
+    pub store: Arc<dyn Store>,
+    pub names: Names,
+    pub clock: Clock,
+}
+
+impl Scaler {
+    pub async fn keep(&self, closing: &CancellationToken) {
+        let mut office = Document::<Office>::new(self.store.clone(), keys::scaler(&self.names.queue));
+        let (task, mut damper, mut pause) = (format!("{:08x}", fastrand::u32(..)), None, secs(1));
+        while rest(pause, closing).await {
+            let turn = async {
+                if office.edit(|office| office.claim(&task, self.clock.now())).await? {
+                    pause = DECIDES_EVERY;
+                    self.decide(damper.get_or_insert_default()).await
+                } else {
+                    (pause, damper) = (LOOKS_EVERY, None);
+                    Ok(())
+                }
+            };
+            if let Some(Err(error)) = closing.run_until_cancelled(turn).await {
+                warn!("the scaler skips a turn: {error:#}");
+                pause = LOOKS_EVERY;
+            }
+        }
+        let resign = office.edit(|office| office.holder.take_if(|(holder, _)| *holder == task));
+        if let (_, Err(error)) = tokio::join!(resign, self.leave_none_stranded()) {
+            warn!("cannot see whether jobs are left: {error:#}");
+        }
+    }
+
+    /// A job may have arrived, or been handed back, since the service was scaled to zero.
+    async fn leave_none_stranded(&self) -> Result<()> {
+        if self.queue.counts().await?.total() > 0
+            && wake(&self.service, Some(&*self.store), &self.names).await?
+        {
+            info!("jobs arrived while the last task was stopping: started another");
+        }
+        Ok(())
+    }
+
+    async fn decide(&self, damper: &mut Damper) -> Result<()> {
+        let fleet = Fleet::read(&*self.store, &self.names, self.clock.now());
+        let (fleet, counts, standing) =
+            tokio::try_join!(fleet, self.queue.counts(), self.service.standing())?;
+        let load = Load {
+            jobs: counts.visible + counts.leased.max(fleet.sum(Report::jobs)),
+            delayed: counts.delayed,
+            concurrency: self.settings.concurrency,
+            limit_per_second: fleet.ceiling().or(fleet.limit_per_second()),
+            mean_duration: fleet.mean_seconds().and_then(from_seconds),
+            held_back: fleet.control.paused || fleet.hold().is_some(),
+        };
+        let (from, bounds) = (standing.desired, &self.settings.tasks);
+        let wanted = tasks_wanted(load, from, bounds);
+        let damped =
+            damper.decide(wanted, from, self.settings.scale_in_after, self.clock.now()).min(*bounds.end());
+        // A pin is written again, in case our last decision overtook it.
+        let to = fleet.pinned.unwrap_or(damped);
+        let Load { jobs, delayed, concurrency, limit_per_second, held_back, .. } = load;
+        let mean_seconds = fleet.mean_seconds();
+        if to == from {
+            debug!(
+                wanted,
+                jobs,
+                delayed,
+                concurrency,
+                limit_per_second,
+                mean_seconds,
+                held_back,
+                "staying at {to} tasks"
+            );
+            return Ok(());
+        }
+        info!(
+            wanted,
+            jobs,
+            delayed,
+            concurrency,
+            limit_per_second,
+            mean_seconds,
+            held_back,
+            "scaling from {from} to {to} tasks"
+        );
+        self.service.set_desired(to).await
+    }
+}
+
+/// Raises the service from no task to one, unless it is paused or pinned. Returns whether it did.
+pub async fn wake(service: &Service, store: Option<&dyn Store>, names: &Names) -> Result<bool> {
+    if service.standing().await?.desired > 0 {
+        return Ok(false);
+    }
+    if let Some(store) = store {
+        let items = store.read(&[keys::pace(&names.budget), keys::scaler(&names.queue)]).await?;
+        if items[0].parse::<Control>()?.paused || items[1].parse::<Office>()?.pinned.is_some() {
+            return Ok(false);
+        }
+    }
+    service.set_desired(1).await.map(|()| true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_task_holds_the_office_until_it_stops_renewing() {
+        let (mut office, at) = (Office::default(), |second| Time(0) + secs(second));
+        let claims = [("a", 0), ("b", 1), ("a", 20), ("b", 30), ("b", 45), ("a", 46)];
+        assert_eq!(
+            claims.map(|(task, second)| office.claim(task, at(second))),
+            [true, false, true, false, true, false]
+        );
+    }
+}

@@ -1,0 +1,335 @@
+//! How a batch is going, and what holds it back. Pure: `cli::status` gathers and shows it.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::observe::Fleet;
+use crate::meter::{Hold, Tally};
+use crate::policy::scaling::slots_to_fill;
+use crate::queue::Counts;
+use crate::text::{count, flow, plural, span};
+use crate::time::{Time, from_seconds};
+
+/// From this share of the limit, the limit is what holds the batch back.
+const AT_THE_LIMIT: f64 = 0.85;
+
+/// All that could be found out.
+#[derive(Clone, Debug, Default)]
+pub struct Observation {
+    pub counts: Counts,
+    pub fleet: Option<Fleet>,
+    /// The ECS service's desired and running tasks.
+    pub service: Option<(u64, u64)>,
+    pub dead_letters: Option<u64>,
+    /// Set for SQS, whose counts are approximate.
+    pub retention: Option<Duration>,
+    pub batch: Option<Batch>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Batch {
+    pub name: String,
+    pub sent: u64,
+    #[serde(flatten)]
+    pub tally: Tally,
+}
+
+impl Batch {
+    pub fn left(&self) -> u64 {
+        self.sent.saturating_sub(self.tally.total())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Bottleneck {
+    Rate,
+    Slots,
+    Throttled,
+    Quota,
+    Outage,
+    Credentials,
+    Paused,
+    NoWorkers,
+    Idle,
+}
+
+/// `status --json`. What is unknown is null.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Status {
+    pub waiting: u64,
+    pub running: u64,
+    pub deferred: u64,
+    pub done: Option<u64>,
+    pub dead: Option<u64>,
+    pub per_second: Option<f64>,
+    pub limit_per_second: Option<f64>,
+    pub eta_seconds: Option<f64>,
+    pub tasks: Option<u64>,
+    pub slots: Option<u64>,
+    pub bottleneck: Option<Bottleneck>,
+    /// The bottleneck and its remedy, in a sentence.
+    pub explanation: String,
+    pub approximate: bool,
+    pub batch: Option<Batch>,
+    pub meets_deadline: Option<bool>,
+    pub overrides: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Status {
+    pub fn of(seen: &Observation, deadline: Option<Duration>, now: Time) -> Status {
+        let (counts, fleet) = (seen.counts, seen.fleet.as_ref());
+        let running = fleet.map_or(counts.leased, |fleet| fleet.sum(|report| report.running));
+        let deferred = counts.delayed + fleet.map_or(0, |fleet| fleet.sum(|report| report.deferred));
+        let tally = seen.batch.as_ref().map(|batch| batch.tally).or(fleet.map(|fleet| fleet.tally));
+        let mut status = Status {
+            waiting: counts.total().saturating_sub(running + deferred),
+            running,
+            deferred,
+            done: tally.map(|tally| tally.done),
+            dead: tally.map(|tally| tally.dead).or(seen.dead_letters),
+            per_second: fleet.and_then(|fleet| fleet.flow(|report| report.requests_per_second)),
+            limit_per_second: fleet.and_then(Fleet::limit_per_second),
+            tasks: fleet.map(|fleet| fleet.reports.len() as u64).or(seen.service.map(|(_, running)| running)),
+            slots: fleet.map(|fleet| fleet.sum(|report| report.slots)),
+            approximate: seen.retention.is_some(),
+            batch: seen.batch.clone(),
+            overrides: fleet.map(overrides).unwrap_or_default(),
+            ..Status::default()
+        };
+        (status.bottleneck, status.explanation) = status.diagnose(seen, now);
+        if matches!(status.bottleneck, Some(Bottleneck::Idle | Bottleneck::Paused | Bottleneck::NoWorkers))
+            && running == 0
+        {
+            status.per_second = fleet.map(|_| 0.0);
+        }
+        status.eta_seconds = status.eta(fleet);
+        let eta = status.eta_seconds.and_then(from_seconds);
+        status.meets_deadline = deadline.and_then(|deadline| match (eta, status.least_time()) {
+            (Some(eta), _) => Some(eta <= deadline),
+            (None, least) => least.filter(|least| *least > deadline).map(|_| false),
+        });
+        if let Some((takes, retention)) = eta.or(status.least_time()).zip(seen.retention)
+            && takes > retention.mul_f64(0.8)
+        {
+            status.warnings.push(format!(
+                "the backlog needs {}, and SQS deletes a message {} after it was sent: raise the queue's retention or the flow",
+                span(takes),
+                span(retention)
+            ));
+        }
+        status
+    }
+
+    pub fn left(&self) -> u64 {
+        self.waiting + self.running + self.deferred
+    }
+
+    /// What the backlog would take at the full limit.
+    pub fn least_time(&self) -> Option<Duration> {
+        from_seconds(self.waiting as f64 / self.limit_per_second?)
+    }
+
+    fn eta(&self, fleet: Option<&Fleet>) -> Option<f64> {
+        let jobs_per_second = match self.bottleneck? {
+            _ if self.left() == 0 => return Some(0.0),
+            Bottleneck::Paused | Bottleneck::NoWorkers | Bottleneck::Outage | Bottleneck::Credentials => {
+                return None;
+            }
+            _ => {
+                fleet?.flow(|report| report.jobs_per_second).or(self.per_second).filter(|flow| *flow > 0.0)?
+            }
+        };
+        Some((self.left() as f64 / jobs_per_second * 10.0).round() / 10.0)
+    }
+
+    fn diagnose(&self, seen: &Observation, now: Time) -> (Option<Bottleneck>, String) {
+        let fleet = seen.fleet.as_ref();
+        let (bottleneck, sentence) = match (fleet, fleet.and_then(Fleet::hold)) {
+            (Some(fleet), _) if fleet.control.paused => {
+                (Bottleneck::Paused, "paused: `drainer resume` goes on".into())
+            }
+            _ if self.left() == 0 => (Bottleneck::Idle, "idle: no job is waiting".into()),
+            _ if self.tasks == Some(0) => (Bottleneck::NoWorkers, no_workers(seen)),
+            (None, _) => return (None, "flow and bottleneck are unknown without the fleet's --table".into()),
+            (_, Some(Hold::Credentials)) => (
+                Bottleneck::Credentials,
+                "the API refuses the credentials (401 or 403): mend them and restart; no job is lost".into(),
+            ),
+            (_, Some(Hold::Outage)) => (
+                Bottleneck::Outage,
+                "the API is failing: probes go out until it is back, and no attempt is spent".into(),
+            ),
+            (_, Some(Hold::Plumbing)) => (
+                Bottleneck::Outage,
+                "the queue, the table or the place for results is failing or slow: see the logs".into(),
+            ),
+            (Some(fleet), Some(Hold::Throttled)) => {
+                let wait = span(fleet.control.throttle.until - now);
+                let remedy = fleet.ceiling().map_or(", and if it recurs lower --rate".into(), |real| {
+                    format!("; it accepts about {}", flow(real))
+                });
+                (Bottleneck::Throttled, format!("the API said to slow down: sending again in {wait}{remedy}"))
+            }
+            (_, Some(Hold::Quota)) => (
+                Bottleneck::Quota,
+                "a quota is spent: jobs go as it returns; only a larger --quota or --cost-quota helps".into(),
+            ),
+            (Some(fleet), hold) => {
+                self.by_flow(fleet, hold == Some(Hold::InFlight), seen.retention.is_some())
+            }
+        };
+        (Some(bottleneck), sentence)
+    }
+
+    fn by_flow(&self, fleet: &Fleet, is_capped: bool, has_tasks: bool) -> (Bottleneck, String) {
+        let (slots, tasks) = (self.slots.unwrap_or(0), self.tasks.unwrap_or(1).max(1));
+        let used = self.per_second.zip(self.limit_per_second).map(|(flow, limit)| flow / limit);
+        let using = used.map(|used| format!("using {:.0}% of the limit: ", used * 100.0)).unwrap_or_default();
+        let is_full = self.running as f64 >= slots as f64 * 0.8;
+        match fleet.ceiling() {
+            Some(real) if !is_full => (
+                Bottleneck::Throttled,
+                format!("{using}the API accepts only about {}; lower --rate to that", flow(real)),
+            ),
+            _ if used >= Some(AT_THE_LIMIT) => {
+                (Bottleneck::Rate, format!("{using}only a higher --rate would go faster"))
+            }
+            _ if is_capped => {
+                (Bottleneck::Slots, format!("{using}--max-in-flight is reached; raise it if the API allows"))
+            }
+            _ if self.waiting == 0 => (
+                Bottleneck::Idle,
+                format!(
+                    "finishing: {} running, {} waiting to go again",
+                    count(self.running),
+                    count(self.deferred)
+                ),
+            ),
+            _ if !is_full && self.limit_per_second.is_some() => {
+                (Bottleneck::Rate, format!("{using}jobs wait for permits, and slots are free"))
+            }
+            _ => {
+                let needed = self.limit_per_second.zip(fleet.mean_seconds().and_then(from_seconds));
+                let needed =
+                    needed.map(|(limit, mean)| (slots_to_fill(limit, mean).ceil() as u64).max(slots + 1));
+                let remedy = match needed {
+                    Some(needed) if has_tasks => {
+                        format!("{} would fill it", plural(needed.div_ceil((slots / tasks).max(1)), "task"))
+                    }
+                    Some(needed) => format!("--concurrency {needed} would fill it"),
+                    None if has_tasks => "more tasks would go faster".into(),
+                    None => "a higher --concurrency would go faster".into(),
+                };
+                let busy = match self.running {
+                    running if running < slots => {
+                        format!("{} of {} slots are busy", count(running), count(slots))
+                    }
+                    1 => "the one slot is busy".into(),
+                    _ => format!("all {} slots are busy", count(slots)),
+                };
+                (Bottleneck::Slots, format!("{using}{busy}; {remedy}"))
+            }
+        }
+    }
+}
+
+fn no_workers(seen: &Observation) -> String {
+    let remedy = match (seen.service, seen.fleet.as_ref().and_then(|fleet| fleet.pinned)) {
+        _ if seen.retention.is_none() => "run the same `drainer run` again to go on",
+        (_, Some(0)) => "the service is pinned at 0; `drainer scale --auto` frees it",
+        (Some((0, _)), _) => "the service is at 0 tasks; `drainer scale N` starts some",
+        (Some(_), _) => "tasks are starting, or failing to; see the service's events",
+        (None, _) => "start `drainer work`, with this --table",
+    };
+    format!("no worker is running: {remedy}")
+}
+
+fn overrides(fleet: &Fleet) -> Vec<String> {
+    let control = fleet.control;
+    let configured = control.configured.map(|limit| format!(" {limit}")).unwrap_or_default();
+    let lower = control.lowest.map(|(lowest, _)| lowest).filter(|lowest| {
+        control.set_rate.is_none()
+            && !fleet.reports.is_empty()
+            && control.configured.is_some_and(|it| lowest.is_below(it))
+    });
+    [
+        control.paused.then(|| "`drainer pause` holds every job".into()),
+        control.set_rate.map(|limit| format!("`drainer set-rate {limit}` overrides --rate{configured}")),
+        lower.map(|lowest| format!("tasks with --rate {lowest} override --rate{configured} while they run")),
+        fleet.pinned.map(|tasks| format!("`drainer scale {tasks}` overrides the scaler")),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::report::Report;
+    use crate::time::secs;
+
+    const BUSY: Report = Report {
+        until: Time::NEVER,
+        slots: 100,
+        running: 100,
+        ready: 0,
+        deferred: 0,
+        requests_per_second: Some(40.0),
+        jobs_per_second: Some(40.0),
+        limit_per_second: Some(100.0),
+        ceiling: None,
+        mean_seconds: Some(2.5),
+        hold: None,
+    };
+
+    fn status(visible: u64, reports: &[Report], deadline: Option<Duration>) -> Status {
+        let fleet = Fleet { reports: reports.into(), ..Fleet::default() };
+        let counts = Counts { visible, leased: fleet.sum(Report::jobs), delayed: 0 };
+        let seen = Observation {
+            counts,
+            fleet: Some(fleet),
+            retention: Some(secs(86_400)),
+            ..Observation::default()
+        };
+        Status::of(&seen, deadline, Time(0))
+    }
+
+    #[test]
+    fn each_bottleneck_has_its_remedy() {
+        let held = |hold| Report { hold: Some(hold), ..BUSY };
+        for (report, bottleneck, said) in [
+            (
+                BUSY,
+                Bottleneck::Slots,
+                "using 40% of the limit: all 100 slots are busy; 3 tasks would fill it",
+            ),
+            (Report { limit_per_second: Some(41.0), ..BUSY }, Bottleneck::Rate, "a higher --rate"),
+            (Report { limit_per_second: None, ..BUSY }, Bottleneck::Slots, "more tasks"),
+            (Report { ceiling: Some(42.0), running: 9, ..BUSY }, Bottleneck::Throttled, "about 42/s"),
+            (held(Hold::InFlight), Bottleneck::Slots, "--max-in-flight"),
+            (held(Hold::Throttled), Bottleneck::Throttled, "slow down"),
+            (held(Hold::Quota), Bottleneck::Quota, "--quota"),
+            (held(Hold::Outage), Bottleneck::Outage, "probes"),
+            (held(Hold::Plumbing), Bottleneck::Outage, "the table"),
+            (held(Hold::Credentials), Bottleneck::Credentials, "401"),
+        ] {
+            let status = status(900, &[report], None);
+            assert_eq!(status.bottleneck, Some(bottleneck));
+            assert!(status.explanation.contains(said), "{}", status.explanation);
+        }
+        assert_eq!(status(900, &[], None).bottleneck, Some(Bottleneck::NoWorkers));
+        assert_eq!(status(0, &[], None).bottleneck, Some(Bottleneck::Idle));
+    }
+
+    #[test]
+    fn the_eta_decides_the_deadline_and_the_warning_of_retention() {
+        let soon = status(900, &[BUSY], Some(secs(30)));
+        assert_eq!((soon.eta_seconds, soon.meets_deadline, soon.warnings.len()), (Some(25.0), Some(true), 0));
+        let late = status(4_000_000, &[BUSY], Some(secs(30)));
+        assert_eq!((late.meets_deadline, late.warnings.len()), (Some(false), 1));
+    }
+}

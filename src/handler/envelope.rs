@@ -1,0 +1,85 @@
+//! Jobs that arrive wrapped by SNS or EventBridge.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::{Attempt, Handler, Reply, Summary, Verdict};
+use crate::message::Message;
+use crate::policy::reply::Fault;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Envelope {
+    Sns,
+    Eventbridge,
+}
+
+#[derive(Deserialize)]
+struct Notification {
+    #[serde(rename = "Message")]
+    message: String,
+}
+
+#[derive(Deserialize)]
+struct BusEvent {
+    detail: Box<RawValue>,
+}
+
+impl Envelope {
+    pub fn open(self, text: &str) -> Result<String, String> {
+        match self {
+            Envelope::Sns => serde_json::from_str(text).map(|Notification { message }| message).map_err(|_| {
+                "not an SNS envelope: it has no `Message`; with raw message delivery, leave --envelope out".into()
+            }),
+            Envelope::Eventbridge => serde_json::from_str(text)
+                .map(|BusEvent { detail }| detail.get().into())
+                .map_err(|_| "not an EventBridge event: it has no `detail`".into()),
+        }
+    }
+}
+
+/// Shows `inner` what is inside each envelope. Copies and dead letters keep the whole message.
+pub struct Enveloped {
+    pub envelope: Envelope,
+    pub inner: Arc<dyn Handler>,
+}
+
+impl Enveloped {
+    fn opened(&self, message: &Message) -> Result<Message, String> {
+        // Only `enqueue` names a batch, and what it sends has no envelope.
+        if message.stamp.batch.is_some() {
+            return Ok(message.clone());
+        }
+        Ok(Message { body: self.envelope.open(&message.body)?, ..message.clone() })
+    }
+}
+
+#[async_trait]
+impl Handler for Enveloped {
+    fn inspect(&self, message: &Message) -> Summary {
+        match self.opened(message) {
+            Ok(message) => self.inner.inspect(&message),
+            Err(cause) => Summary { refusal: Some(cause), ..Summary::default() },
+        }
+    }
+
+    async fn warm_up(&self) -> Result<()> {
+        self.inner.warm_up().await
+    }
+
+    async fn keep(&self) {
+        self.inner.keep().await;
+    }
+
+    async fn attempt(&self, attempt: &Attempt) -> Reply {
+        match self.opened(&attempt.message) {
+            Ok(message) => {
+                self.inner.attempt(&Attempt { message: Arc::new(message), ..attempt.clone() }).await
+            }
+            Err(cause) => Verdict::failed(Fault::Hopeless, cause).into(),
+        }
+    }
+}

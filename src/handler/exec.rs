@@ -1,0 +1,155 @@
+//! `--exec`: runs the user's command for each message, with no shell in between.
+
+use std::io;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use async_trait::async_trait;
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process_group, waitpgid};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::Command;
+
+use super::{Attempt, Handler, Reply, Secrets, Verdict};
+use crate::message::Message;
+use crate::policy::advice::LONGEST_WAIT;
+use crate::policy::reply::Fault;
+use crate::text::{excerpt, printable};
+use crate::time::{from_seconds, secs};
+
+// From sysexits.h.
+const DEAD: i32 = 65;
+const UNAVAILABLE: i32 = 69;
+const THROTTLED: i32 = 75;
+/// The end of standard error that is searched for a reason.
+const STDERR_KEPT: usize = 1 << 14;
+/// How long output may stay open after the command has ended, held by a process that left its group.
+const STRAGGLERS: Duration = secs(2);
+
+pub struct Exec {
+    program: String,
+    arguments: Vec<String>,
+    secrets: Secrets,
+    max_body: usize,
+}
+
+/// Ends every process that the command started, when the attempt ends in any way.
+struct Group(Option<Pid>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if let Some(group) = self.0 {
+            // As a container's first process we inherit the orphans, and nobody else would bury them.
+            if kill_process_group(group, Signal::KILL).is_ok() && getpid().is_init() {
+                tokio::spawn(async move {
+                    tokio::time::sleep(STRAGGLERS).await;
+                    while let Ok(Some(_)) = waitpgid(group, WaitOptions::NOHANG) {}
+                });
+            }
+        }
+    }
+}
+
+impl Exec {
+    pub fn new(command: &str, max_body: usize) -> Result<Exec> {
+        let mut words = shlex::split(command).context("--exec has a quote that never closes")?.into_iter();
+        let (program, arguments) = (words.next().context("--exec is empty")?, words.collect::<Vec<_>>());
+        let hint = "hint: there is no shell; for pipes and variables, write --exec \"sh -c '…'\"";
+        which::which(&program)
+            .map_err(|_| anyhow!("--exec: `{}` is not a program here\n{hint}", printable(&program)))?;
+        // The command inherits these, and may print them.
+        let mut secrets = Secrets::default();
+        for (name, value) in std::env::vars_os() {
+            if let (Some(name), Some(value)) = (name.to_str(), value.to_str())
+                && Secrets::is_named(name)
+                && value.len() >= 8
+            {
+                secrets.add(value);
+            }
+        }
+        Ok(Exec { program, arguments, secrets, max_body })
+    }
+
+    async fn run(&self, Attempt { message, id, stamp, .. }: &Attempt) -> io::Result<Reply> {
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.env("DRAINER_JOB_ID", id.replace('\0', "")).env("DRAINER_JOB_KEY", stamp.idempotency_key());
+        command.env("DRAINER_JOB_ATTEMPT", (stamp.history.attempts + 1).to_string());
+        let mut child = command.process_group(0).spawn()?;
+        let group = Group(child.id().and_then(|id| Pid::from_raw(id.cast_signed())));
+        let (Some(mut stdin), Some(stdout), Some(stderr)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
+            return Err(io::Error::other("it has no pipes"));
+        };
+
+        let (mut out, mut err, mut status) = (Vec::new(), Vec::new(), None);
+        let ended = tokio::sync::Notify::new();
+        let feed = async move {
+            // A command need not read its input.
+            _ = stdin.write_all(message.body.as_bytes()).await;
+        };
+        let wait = async {
+            status = Some(child.wait().await);
+            drop(group);
+            ended.notify_one();
+        };
+        let most = self.max_body + self.secrets.overlap();
+        tokio::select! {
+            _ = async { tokio::join!(feed, wait, read_start(stdout, &mut out, most), read_end(stderr, &mut err)) } => {}
+            () = async { ended.notified().await; tokio::time::sleep(STRAGGLERS).await } => {}
+        }
+        let status = status.unwrap_or_else(|| Err(io::Error::other("it has no exit status")))?;
+        let mut output = self.secrets.output(None, &out, self.max_body);
+        output.body = output.body.map(|body| body.strip_suffix('\n').map(String::from).unwrap_or(body));
+        let stderr = self.secrets.scrub(String::from_utf8_lossy(&err).into());
+        Ok(Reply { verdict: verdict(status, output.body.as_deref(), &stderr), output, rest: None })
+    }
+}
+
+fn verdict(status: ExitStatus, stdout: Option<&str>, stderr: &str) -> Verdict {
+    let last_words = stderr.lines().rfind(|line| !line.trim().is_empty());
+    let cause = last_words
+        .into_iter()
+        .fold(status.to_string(), |cause, words| cause + ": " + &excerpt(words.trim(), 200));
+    match status.code() {
+        Some(0) => Verdict::Done,
+        Some(DEAD) => Verdict::failed(Fault::Hopeless, cause),
+        Some(UNAVAILABLE) => Verdict::failed(Fault::Unavailable, cause),
+        Some(THROTTLED) => {
+            let advice = stdout.and_then(|seconds| from_seconds(seconds.trim().parse().ok()?));
+            Verdict::Throttled { advice: advice.map(|wait| wait.min(LONGEST_WAIT)), cause }
+        }
+        _ => Verdict::failed(Fault::Retry, cause),
+    }
+}
+
+/// Keeps the first `most` bytes. The rest is read too, or the command would block.
+async fn read_start(mut pipe: impl AsyncRead + Unpin, kept: &mut Vec<u8>, most: usize) -> io::Result<()> {
+    (&mut pipe).take(most as u64).read_to_end(kept).await?;
+    tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await.map(drop)
+}
+
+async fn read_end(mut pipe: impl AsyncRead + Unpin, kept: &mut Vec<u8>) -> io::Result<()> {
+    while (&mut pipe).take(STDERR_KEPT as u64).read_to_end(kept).await? > 0 {
+        kept.drain(..kept.len().saturating_sub(STDERR_KEPT));
+    }
+    Ok(())
+}
+
+#[async_trait]
+impl Handler for Exec {
+    fn describe(&self, message: &Message) -> String {
+        format!(
+            "{}, with on its standard input:\n  {}",
+            printable(&self.program),
+            excerpt(&message.body, 300)
+        )
+    }
+
+    async fn attempt(&self, attempt: &Attempt) -> Reply {
+        let unstarted =
+            |error| Verdict::failed(Fault::Unavailable, format!("cannot run the command: {error}")).into();
+        self.run(attempt).await.unwrap_or_else(unstarted)
+    }
+}

@@ -1,0 +1,104 @@
+//! `--forward`: posts each message to the user's app, as Elastic Beanstalk's sqsd does.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use async_trait::async_trait;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use tokio::net::TcpStream;
+use url::{Position, Url};
+
+use super::wire::{self, Wire};
+use super::{Attempt, Handler, Reply};
+use crate::clock::Clock;
+use crate::error::Transient;
+use crate::message::{AttributeValue, Message};
+use crate::text::{excerpt, span};
+use crate::time::{ms, secs};
+
+const LONGEST_START: Duration = secs(600);
+
+pub struct Forward {
+    wire: Wire,
+    url: Url,
+    queue: String,
+}
+
+impl Forward {
+    pub fn new(url: Url, queue: &str, wire: wire::Settings, clock: Clock) -> Result<Forward> {
+        let builder = wire::builder_for([url.as_str()]).no_proxy();
+        Ok(Forward { wire: Wire::new(builder, wire, clock)?, url, queue: queue.into() })
+    }
+
+    fn headers(&self, Attempt { message, stamp, .. }: &Attempt) -> HeaderMap {
+        let receives = message.receive_count.max(stamp.history.failures + 1);
+        let own = [
+            ("user-agent", "aws-sqsd/1.1"),
+            ("content-type", "application/json"),
+            ("idempotency-key", stamp.idempotency_key()),
+            // The first id, so that an app that drops repeats by it is not fooled by our copies.
+            ("x-aws-sqsd-msgid", &stamp.key),
+            ("x-aws-sqsd-queue", &self.queue),
+            ("x-aws-sqsd-first-received-at", &message.first_received.rfc3339()),
+            ("x-aws-sqsd-receive-count", &receives.to_string()),
+        ]
+        .map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let attributes = message.attributes.iter().filter_map(|attribute| match &attribute.value {
+            AttributeValue::Text(text) => Some((format!("x-aws-sqsd-attr-{}", attribute.name), text.clone())),
+            AttributeValue::Binary(_) => None,
+        });
+        let fit = |(name, value): (String, String)| {
+            Some((
+                HeaderName::try_from(name).ok()?,
+                HeaderValue::try_from(value.replace(char::is_control, " ")).ok()?,
+            ))
+        };
+        let mut headers: HeaderMap = own.into_iter().chain(attributes).filter_map(fit).collect();
+        headers.extend(self.wire.settings.headers.clone());
+        headers
+    }
+}
+
+#[async_trait]
+impl Handler for Forward {
+    fn describe(&self, message: &Message) -> String {
+        format!("POST {}\n  {}", &self.url[..Position::AfterPath], excerpt(&message.body, 300))
+    }
+
+    async fn warm_up(&self) -> Result<()> {
+        let (host, port) =
+            (self.url.host_str().unwrap_or_default(), self.url.port_or_known_default().unwrap_or(80));
+        let address = format!("{host}:{port}");
+        let listening = async {
+            let mut told = false;
+            while TcpStream::connect(&address).await.is_err() {
+                if !std::mem::replace(&mut told, true) {
+                    tracing::info!("waiting for the app at {address}");
+                }
+                tokio::time::sleep(ms(250)).await;
+            }
+        };
+        if tokio::time::timeout(LONGEST_START, listening).await.is_err() {
+            bail!(Transient(format!(
+                "nothing listens at {address} after {}\nhint: check --forward",
+                span(LONGEST_START)
+            )));
+        }
+        Ok(())
+    }
+
+    async fn attempt(&self, attempt: &Attempt) -> Reply {
+        let request = self.wire.client.post(self.url.clone()).headers(self.headers(attempt));
+        match self
+            .wire
+            .exchange(request.body(attempt.message.body.clone()), &self.wire.settings.secrets)
+            .await
+        {
+            Ok(exchange) => {
+                let verdict = exchange.verdict();
+                exchange.reply(verdict)
+            }
+            Err(verdict) => verdict.into(),
+        }
+    }
+}

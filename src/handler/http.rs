@@ -1,0 +1,218 @@
+//! Jobs that are requests to the API.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use async_trait::async_trait;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Method};
+use url::Url;
+
+use super::oauth::{self, OAuth};
+use super::wire::{self, Exchange, Wire};
+use super::{Attempt, Base, Handler, Hop, Reply, Secrets, Summary, Verdict, operation};
+use crate::clock::Clock;
+use crate::error::{Transient, patiently};
+use crate::job::Job;
+use crate::message::{Message, Stamp};
+use crate::policy::reply::{Fault, Meaning};
+use crate::text::{excerpt, printable};
+
+const MOST_REDIRECTS: u32 = 10;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub base: Base,
+    pub oauth: Option<oauth::Settings>,
+    /// With `--poll-202`, how long an operation may take.
+    pub poll_deadline: Option<Duration>,
+}
+
+pub struct Http {
+    wire: Wire,
+    base: Base,
+    oauth: Option<OAuth>,
+    poll_deadline: Option<Duration>,
+}
+
+struct Request {
+    method: Method,
+    url: Url,
+    headers: HeaderMap,
+    body: Option<String>,
+}
+
+impl Http {
+    pub fn new(
+        Settings { base, oauth, poll_deadline }: Settings,
+        wire: wire::Settings,
+        clock: Clock,
+    ) -> Result<Http> {
+        let builder =
+            wire::builder_for(oauth.iter().map(|oauth| oauth.token_url.as_str()).chain([base.as_str()]));
+        Ok(Http { wire: Wire::new(builder, wire, clock)?, base, oauth: oauth.map(OAuth::new), poll_deadline })
+    }
+
+    fn request(&self, job: &Job, stamp: &Stamp) -> Result<Request, String> {
+        let mut headers = self.wire.settings.headers.clone();
+        headers.extend(job.headers()?);
+        if let Some(poll) = &stamp.poll {
+            return Ok(Request {
+                method: Method::GET,
+                url: self.base.resolve(&poll.url)?,
+                headers,
+                body: None,
+            });
+        }
+        let (method, mut url, query) = (job.method()?, self.base.resolve(&job.url)?, job.query()?);
+        if !query.is_empty() {
+            url.query_pairs_mut().extend_pairs(query);
+        }
+        if !method.is_safe() {
+            let key = HeaderValue::from_str(stamp.idempotency_key())
+                .map_err(|_| "its key is not fit for a header")?;
+            headers.entry("idempotency-key").or_insert(key);
+        }
+        let payload = job.payload();
+        if payload.as_ref().is_some_and(|(_, is_json)| *is_json) {
+            headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+        }
+        // Some servers refuse a write with no `Content-Length`.
+        let body = payload.map(|(body, _)| body);
+        if body.is_none() && matches!(method, Method::POST | Method::PUT | Method::PATCH) {
+            headers.insert("content-length", 0.into());
+        }
+        Ok(Request { method, url, headers, body })
+    }
+
+    /// Ours, and any that this request carries besides.
+    fn secrets(&self, job: &Job, headers: &HeaderMap) -> Cow<'_, Secrets> {
+        let mut secrets = Cow::Borrowed(&self.wire.settings.secrets);
+        if job.headers.is_some() || self.oauth.is_some() {
+            secrets.to_mut().add_headers(headers);
+        }
+        secrets
+    }
+
+    async fn send(&self, Attempt { message, stamp, hop, .. }: &Attempt) -> Result<Reply, Verdict> {
+        let hopeless = |cause: String| Verdict::failed(Fault::Hopeless, cause);
+        let job = Job::parse(&message.body).map_err(hopeless)?;
+        let Request { method, url, mut headers, body } = self.request(&job, stamp).map_err(hopeless)?;
+        let url = hop.redirected_to.clone().unwrap_or(url);
+        let with_new_token = Verdict::Again(Hop { renewed_token: true, ..hop.clone() });
+
+        let oauth = self.oauth.as_ref().filter(|_| !headers.contains_key(AUTHORIZATION));
+        let token = oauth.and_then(|oauth| oauth.token(self.wire.clock.now()));
+        match (oauth, &token) {
+            (_, Some(token)) => {
+                let unfit =
+                    |_| Verdict::failed(Fault::Unauthorized, "the OAuth token is not fit for a header");
+                headers.insert(AUTHORIZATION, format!("Bearer {token}").parse().map_err(unfit)?);
+            }
+            (Some(_), None) if hop.renewed_token => {
+                return Err(Verdict::failed(
+                    Fault::Unauthorized,
+                    "the OAuth token expired before it could be used",
+                ));
+            }
+            // The permit would be stale by the time a token came, so the job takes another.
+            (Some(oauth), None) => {
+                return Err(oauth.renew(&self.wire, None).await.map(|()| with_new_token)?);
+            }
+            (None, None) => {}
+        }
+
+        let secrets = self.secrets(&job, &headers);
+        let mut request = self.wire.client.request(method.clone(), url.clone()).headers(headers);
+        if let Some(body) = body {
+            request = request.body(body);
+        }
+        let exchange = self.wire.exchange(request, &secrets).await?;
+        let now = self.wire.clock.now();
+        let verdict = match (exchange.meaning, oauth, &stamp.poll, self.poll_deadline) {
+            (Meaning::Failed(Fault::Unauthorized), Some(oauth), ..) if !hop.renewed_token => oauth
+                .renew(&self.wire, token.as_deref())
+                .await
+                .map_or_else(Verdict::from, |()| with_new_token),
+            (Meaning::Redirect, ..) => self.redirect(&exchange, &method, &url, hop),
+            (Meaning::Done, _, Some(poll), deadline) if exchange.status < 300 => {
+                operation::after_poll(&exchange, poll, deadline.unwrap_or(Duration::MAX), now)
+            }
+            (Meaning::Done, _, None, Some(_)) => operation::after_submit(&exchange, &url, &self.base, now),
+            _ => exchange.verdict(),
+        };
+        Ok(exchange.reply(verdict))
+    }
+
+    fn redirect(&self, exchange: &Exchange, method: &Method, from: &Url, hop: &Hop) -> Verdict {
+        // Any other redirect would turn a write into a GET, which would pass without doing the job.
+        let keeps_method = method.is_safe() || matches!(exchange.status, 307 | 308);
+        let Some(location) = exchange.header("location").filter(|_| keeps_method) else {
+            return exchange.verdict();
+        };
+        let refused = |why: &str| Verdict::failed(Fault::Rejected, format!("HTTP {} {why}", exchange.status));
+        match self.base.follow(from, location) {
+            None => refused("leads outside --base-url"),
+            Some(_) if hop.redirects == MOST_REDIRECTS => refused("after ten redirects already"),
+            url => Verdict::Again(Hop { redirected_to: url, redirects: hop.redirects + 1, ..hop.clone() }),
+        }
+    }
+
+    fn show(&self, message: &Message) -> Result<String, String> {
+        let job = Job::parse(&message.body)?;
+        let Request { method, url, headers, body } = self.request(&job, &message.stamp)?;
+        let secrets = self.secrets(&job, &headers);
+        let mut shown = secrets.scrub(format!("{method} {}", Secrets::hidden_in_query(url.as_str())));
+        for (name, value) in &headers {
+            let value = secrets.scrub(String::from_utf8_lossy(value.as_bytes()).into());
+            let value = if Secrets::is_named(name.as_str()) { "[hidden]" } else { &value };
+            _ = write!(shown, "\n  {name}: {}", printable(value));
+        }
+        if self.oauth.is_some() && !headers.contains_key(AUTHORIZATION) {
+            shown += "\n  authorization: [an OAuth token]";
+        }
+        Ok(body.into_iter().fold(shown, |shown, body| shown + "\n  " + &excerpt(&secrets.scrub(body), 300)))
+    }
+}
+
+#[async_trait]
+impl Handler for Http {
+    fn inspect(&self, message: &Message) -> Summary {
+        match Job::parse(&message.body) {
+            Ok(job) => {
+                let refusal = self.base.resolve(&job.url).err();
+                Summary { id: job.id(), cost: job.cost.unwrap_or(1), meta: job.meta, refusal }
+            }
+            Err(cause) => Summary { refusal: Some(cause), ..Summary::default() },
+        }
+    }
+
+    fn describe(&self, message: &Message) -> String {
+        self.show(message).unwrap_or_else(|cause| format!("(not sent: {cause})"))
+    }
+
+    async fn warm_up(&self) -> Result<()> {
+        let Some(oauth) = &self.oauth else { return Ok(()) };
+        patiently(|| async {
+            oauth.renew(&self.wire, None).await.map_err(|oauth::Refusal { fault, cause }| match fault {
+                Fault::Unauthorized => anyhow!(
+                    "{cause}\nhint: check the --oauth-* settings; some servers need --oauth-auth body"
+                ),
+                _ => Transient(cause).into(),
+            })
+        })
+        .await
+    }
+
+    async fn keep(&self) {
+        if let Some(oauth) = &self.oauth {
+            oauth.keep(&self.wire).await;
+        }
+    }
+
+    async fn attempt(&self, attempt: &Attempt) -> Reply {
+        self.send(attempt).await.unwrap_or_else(Reply::from)
+    }
+}

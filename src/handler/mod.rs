@@ -1,0 +1,134 @@
+//! What is done with a job: an HTTP request, a post to the user's app, or the user's command.
+
+mod base;
+mod envelope;
+pub mod exec;
+pub mod forward;
+pub mod http;
+pub mod oauth;
+mod operation;
+mod secrets;
+pub mod wire;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde_json::value::RawValue;
+use url::Url;
+
+pub use self::base::{Base, http_url};
+pub use self::envelope::{Envelope, Enveloped};
+pub use self::secrets::Secrets;
+use crate::job::Opaque;
+use crate::message::{Message, Poll, Stamp};
+use crate::policy::reply::Fault;
+use crate::record::json_or_string;
+
+/// What can be known of a message without sending it.
+#[derive(Debug, Default)]
+pub struct Summary {
+    pub id: Option<String>,
+    pub meta: Option<Box<RawValue>>,
+    pub cost: u64,
+    /// Why it can never be sent.
+    pub refusal: Option<String>,
+}
+
+impl Summary {
+    /// The message comes back as `meta`, so that a result can be matched to it.
+    pub fn of_opaque(message: &Message) -> Summary {
+        let Opaque { id, cost } = Opaque::read(&message.body);
+        Summary { id, meta: Some(json_or_string(&message.body)), cost: cost.unwrap_or(1), refusal: None }
+    }
+}
+
+/// One permit's worth of work.
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub message: Arc<Message>,
+    pub id: String,
+    /// Newer than the message's own.
+    pub stamp: Stamp,
+    pub hop: Hop,
+}
+
+/// How far an attempt that takes several requests has come.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Hop {
+    pub redirected_to: Option<Url>,
+    pub redirects: u32,
+    pub renewed_token: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    Done,
+    Throttled {
+        advice: Option<Duration>,
+        cause: String,
+    },
+    Failed {
+        fault: Fault,
+        cause: String,
+    },
+    /// The attempt goes on with another request, which needs its own permit.
+    Again(Hop),
+    /// The API is working on it.
+    Pending {
+        poll: Poll,
+        after: Duration,
+    },
+}
+
+impl Verdict {
+    pub fn failed(fault: Fault, cause: impl Into<String>) -> Verdict {
+        Verdict::Failed { fault, cause: cause.into() }
+    }
+}
+
+/// What came back, for the result.
+#[derive(Debug, Default)]
+pub struct Output {
+    pub status: Option<u16>,
+    pub body: Option<String>,
+    pub truncated: bool,
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub verdict: Verdict,
+    pub output: Output,
+    /// The reply used up an allowance, which returns after this.
+    pub rest: Option<Duration>,
+}
+
+impl From<Verdict> for Reply {
+    fn from(verdict: Verdict) -> Reply {
+        Reply { verdict, output: Output::default(), rest: None }
+    }
+}
+
+#[async_trait]
+pub trait Handler: Send + Sync {
+    fn inspect(&self, message: &Message) -> Summary {
+        Summary::of_opaque(message)
+    }
+
+    /// What an attempt would send, without secrets, for `--dry-run`.
+    fn describe(&self, message: &Message) -> String {
+        crate::text::excerpt(&message.body, 300)
+    }
+
+    /// Called once, before any job is taken.
+    async fn warm_up(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs beside the worker, and is dropped when that ends.
+    async fn keep(&self) {}
+
+    /// Sends at most one request to the API, and at once. Dropping the future abandons it.
+    async fn attempt(&self, attempt: &Attempt) -> Reply;
+}

@@ -1,0 +1,130 @@
+//! One HTTP exchange and its meaning, for the API and for the user's app alike.
+
+use anyhow::{Context, Result};
+use http::HeaderMap;
+use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder};
+
+use super::{Output, Reply, Secrets, Verdict};
+use crate::clock::Clock;
+use crate::error::root_cause;
+use crate::policy::advice::Advice;
+use crate::policy::reply::{Fault, Meaning, classify};
+use crate::policy::rules::Rules;
+use crate::text::excerpt;
+use crate::time::secs;
+
+/// Rules see this much of a body, however small `--max-body` is.
+const READ_FOR_RULES: usize = 1 << 16;
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub headers: HeaderMap,
+    pub secrets: Secrets,
+    /// Trusted beside the system's.
+    pub authorities: Vec<Certificate>,
+    pub rules: Rules,
+    pub max_body: usize,
+}
+
+pub struct Wire {
+    pub client: Client,
+    pub settings: Settings,
+    pub clock: Clock,
+}
+
+/// A reply, read.
+pub struct Exchange {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub advice: Advice,
+    pub meaning: Meaning,
+    /// More than the output holds, if `--max-body` is small.
+    pub body: Vec<u8>,
+    output: Output,
+}
+
+impl Wire {
+    /// `builder` holds what is particular to the caller.
+    pub fn new(builder: ClientBuilder, settings: Settings, clock: Clock) -> Result<Wire> {
+        // One permit is one request, so the client neither retries nor follows redirects by itself.
+        let builder = builder.redirect(reqwest::redirect::Policy::none()).retry(reqwest::retry::never());
+        let builder =
+            builder.user_agent(concat!("drainer/", env!("CARGO_PKG_VERSION"))).connect_timeout(secs(10));
+        // A silent connection is found while a job of minutes waits on it, and not only at its timeout.
+        let builder =
+            builder.http2_keep_alive_interval(secs(60)).tls_certs_merge(settings.authorities.clone());
+        let client = builder.build().context("cannot set up TLS; install the system's CA certificates")?;
+        Ok(Wire { client, settings, clock })
+    }
+
+    pub async fn exchange(&self, request: RequestBuilder, secrets: &Secrets) -> Result<Exchange, Verdict> {
+        let failed = |fault: Fault, what: &str, error: reqwest::Error| {
+            Verdict::failed(
+                fault,
+                excerpt(&secrets.scrub(format!("{what}: {}", root_cause(&error.without_url()))), 200),
+            )
+        };
+        let mut response = request.send().await.map_err(|error| match error {
+            _ if error.is_builder() => failed(Fault::Hopeless, "cannot make the request", error),
+            _ if error.is_connect() => failed(Fault::Unavailable, "cannot connect", error),
+            _ => failed(Fault::Unavailable, "no reply", error),
+        })?;
+        let (status, headers) = (response.status().as_u16(), std::mem::take(response.headers_mut()));
+        let (mut body, most) = (Vec::new(), self.settings.max_body.max(READ_FOR_RULES) + secrets.overlap());
+        while body.len() < most {
+            match response
+                .chunk()
+                .await
+                .map_err(|error| failed(Fault::Error, "the reply broke off", error))?
+            {
+                Some(chunk) => body.extend_from_slice(&chunk[..chunk.len().min(most - body.len())]),
+                None => break,
+            }
+        }
+        let advice = Advice::read(&headers, self.clock.now());
+        let meaning = classify(status, advice, &body, &self.settings.rules);
+        let output = secrets.output(Some(status), &body, self.settings.max_body);
+        Ok(Exchange { status, headers, advice, meaning, body, output })
+    }
+}
+
+impl Exchange {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    /// What the reply means where nothing more is made of it.
+    pub fn verdict(&self) -> Verdict {
+        let cause = || {
+            let reason =
+                http::StatusCode::from_u16(self.status).ok().and_then(|status| status.canonical_reason());
+            format!("HTTP {} {}", self.status, reason.unwrap_or_default()).trim_end().to_owned()
+        };
+        match self.meaning {
+            Meaning::Done => Verdict::Done,
+            Meaning::Throttled(advice) => Verdict::Throttled { advice, cause: cause() },
+            Meaning::Redirect => Verdict::failed(Fault::Rejected, cause() + ", which is not followed"),
+            Meaning::Failed(fault @ Fault::Hopeless) => {
+                Verdict::failed(fault, cause() + ", matching --dead-on")
+            }
+            Meaning::Failed(fault @ Fault::Retry) => {
+                Verdict::failed(fault, cause() + ", matching --retry-on")
+            }
+            Meaning::Failed(fault) => Verdict::failed(fault, cause()),
+        }
+    }
+
+    pub fn reply(self, verdict: Verdict) -> Reply {
+        Reply { verdict, output: self.output, rest: self.advice.reset }
+    }
+}
+
+/// A client for plain HTTP needs no CA certificates, and starts sooner without reading them.
+pub fn builder_for<'a>(urls: impl IntoIterator<Item = &'a str>) -> ClientBuilder {
+    let (mut builder, urls) = (Client::builder(), Vec::from_iter(urls));
+    if urls.iter().all(|url| url.starts_with("http:")) {
+        builder = builder.tls_certs_only([]);
+    }
+    // A proxy elsewhere cannot reach this machine's loopback.
+    if urls.iter().all(|url| url.starts_with("http://127.0.0.1:")) { builder.no_proxy() } else { builder }
+}

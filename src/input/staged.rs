@@ -1,0 +1,114 @@
+//! The checked jobs of a file, kept on disk so that memory does not grow with their number.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+use rusqlite::{Connection, params};
+use sha2::{Digest, Sha256};
+
+use super::{MOST_PROBLEMS, Problem};
+use crate::job::short_hash;
+use crate::message::{Stamp, nonce};
+use crate::text::excerpt;
+
+/// Bytes of jobs read back at a time.
+const PAGE: usize = 1 << 18;
+
+/// One job.
+#[derive(Clone, Debug)]
+pub struct Row {
+    pub line: u64,
+    pub id: String,
+    /// Whether the id must be unique as it is. Any other gets a number if it is repeated.
+    pub named: bool,
+    /// A hash of all that is sent.
+    pub request: String,
+    pub body: String,
+}
+
+impl Row {
+    pub fn stamp(&self, batch: &str) -> Stamp {
+        Stamp { key: nonce(), id: Some(self.id.clone()), batch: Some(batch.into()), ..Stamp::default() }
+    }
+}
+
+pub struct Staged {
+    db: Connection,
+    hash: Sha256,
+    pub count: u64,
+}
+
+impl Staged {
+    pub(super) fn new() -> Result<Staged> {
+        // An empty name is a file in the temporary folder, which SQLite unlinks at once.
+        let db = Connection::open("")?;
+        db.execute_batch(
+            "PRAGMA journal_mode = OFF; BEGIN;
+             CREATE TABLE rows (seq INTEGER PRIMARY KEY, line, id, named, request, body)",
+        )?;
+        Ok(Staged { db, hash: Sha256::new(), count: 0 })
+    }
+
+    pub(super) fn push(&mut self, row: &Row) -> Result<()> {
+        let mut insert = self.db.prepare_cached("INSERT INTO rows VALUES (NULL, ?1, ?2, ?3, ?4, ?5)")?;
+        insert.execute(params![row.line as i64, row.id, row.named, row.request, row.body])?;
+        self.hash.update(&row.body);
+        self.hash.update([0]);
+        self.count += 1;
+        Ok(())
+    }
+
+    /// Numbers identical jobs that have no id, and returns the problems with ids that users repeated.
+    pub(super) fn finish(&self) -> Result<Vec<Problem>> {
+        self.db.execute_batch(
+            "CREATE TABLE repeats AS SELECT * FROM (
+                 SELECT seq, line, id, named, row_number() OVER same AS nth, first_value(line) OVER same AS first
+                 FROM rows WHERE id IN (SELECT id FROM rows GROUP BY id HAVING count(*) > 1)
+                 WINDOW same AS (PARTITION BY id ORDER BY seq)
+             ) WHERE nth > 1;
+             UPDATE rows SET id = rows.id || '-' || nth FROM repeats WHERE repeats.seq = rows.seq AND NOT rows.named",
+        )?;
+        let mut repeated =
+            self.db.prepare("SELECT line, id, first FROM repeats WHERE named ORDER BY line LIMIT ?1")?;
+        let problem = |row: &rusqlite::Row| {
+            let (line, id, first): (i64, String, i64) = row.try_into()?;
+            let cause =
+                format!("line {first} has the id `{}` too; give each job its own, or none", excerpt(&id, 80));
+            Ok(Problem { line: line as u64, cause })
+        };
+        Ok(repeated.query_map([MOST_PROBLEMS as i64], problem)?.collect::<Result<_, _>>()?)
+    }
+
+    /// Stands for every job, in order.
+    pub fn digest(&self) -> String {
+        short_hash(self.hash.clone())
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = Result<Row>> {
+        let (mut page, mut read) = (VecDeque::new(), 0);
+        std::iter::from_fn(move || {
+            if page.is_empty() {
+                match self.page(read) {
+                    Ok(next) => page = next,
+                    Err(error) => return Some(Err(error)),
+                }
+                read += page.len() as i64;
+            }
+            page.pop_front().map(Ok)
+        })
+    }
+
+    fn page(&self, after: i64) -> Result<VecDeque<Row>> {
+        let mut select =
+            self.db.prepare_cached("SELECT line, id, named, request, body FROM rows WHERE seq > ?1")?;
+        let (mut rows, mut page, mut bytes) = (select.query([after])?, VecDeque::new(), 0);
+        while bytes < PAGE
+            && let Some(row) = rows.next()?
+        {
+            let (line, id, named, request, body): (i64, _, _, _, String) = row.try_into()?;
+            bytes += body.len() + size_of::<Row>();
+            page.push_back(Row { line: line as u64, id, named, request, body });
+        }
+        Ok(page)
+    }
+}

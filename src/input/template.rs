@@ -1,0 +1,144 @@
+//! `--url-template`: a URL with `{column}` in place of each value.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::value::RawValue;
+
+use super::table::same_name;
+use crate::job::{describe, scalar};
+use crate::text::excerpt;
+
+/// All but RFC 3986's unreserved characters.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+#[derive(Clone, Debug)]
+pub struct Template {
+    /// Each placeholder, after the text that leads up to it.
+    parts: Vec<(String, Placeholder)>,
+    tail: String,
+}
+
+#[derive(Clone, Debug)]
+struct Placeholder {
+    column: String,
+    /// Written `{+column}`, as in RFC 6570: the value is already a URL or a part of one.
+    verbatim: bool,
+}
+
+impl FromStr for Template {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Template, &'static str> {
+        const FORM: &str = "write each column's name in one pair of braces, such as /users/{id}";
+        let mut pieces = text.trim().split('{');
+        let mut template = Template { parts: Vec::new(), tail: pieces.next().unwrap_or_default().into() };
+        for piece in pieces {
+            let (name, after) = piece.split_once('}').ok_or(FORM)?;
+            let placeholder = Placeholder {
+                column: name.trim_start_matches('+').trim().into(),
+                verbatim: name.starts_with('+'),
+            };
+            template.parts.push((std::mem::replace(&mut template.tail, after.into()), placeholder));
+        }
+        let flawed =
+            |(text, placeholder): &(String, Placeholder)| text.contains('}') || placeholder.column.is_empty();
+        if template.tail.contains('}') || template.parts.iter().any(flawed) {
+            return Err(FORM);
+        }
+        Ok(template)
+    }
+}
+
+impl Template {
+    pub fn columns(&self) -> Vec<&str> {
+        self.parts.iter().map(|(_, placeholder)| placeholder.column.as_str()).collect()
+    }
+
+    /// The URL for `row`, a JSON object.
+    pub fn fill(&self, row: &str) -> Result<String, String> {
+        let row: BTreeMap<String, &RawValue> = serde_json::from_str(row).map_err(|error| describe(&error))?;
+        let mut url = String::new();
+        for (text, Placeholder { column, verbatim }) in &self.parts {
+            url += text;
+            let value = scalar(row[find_column(row.keys().map(String::as_str), column)?]);
+            let value = value.ok_or_else(|| format!("`{column}` must be text or a number"))?;
+            // No escaping keeps these in a path from naming another resource: `/users/` is all users.
+            if !url.contains('?') && matches!(value.trim(), "" | "." | "..") {
+                return Err(format!(
+                    "`{column}` is empty or only dots, so the URL would name something else; fill it in"
+                ));
+            }
+            if *verbatim { url += value.trim() } else { url.extend(utf8_percent_encode(&value, ESCAPED)) }
+        }
+        Ok(url + &self.tail)
+    }
+}
+
+/// The one among `names` that is `wanted`, in any letter case if none is in the same.
+pub fn find_column<'a>(names: impl Iterator<Item = &'a str>, wanted: &str) -> Result<&'a str, String> {
+    let mut found: Vec<_> = names.filter(|name| same_name(name, wanted)).collect();
+    if found.contains(&wanted) {
+        found.retain(|name| *name == wanted);
+    }
+    match found[..] {
+        [name] => Ok(name),
+        [] => Err(format!("there is no column `{}`, which --url-template names", excerpt(wanted, 80))),
+        _ => Err(format!("more than one column is named `{}`; rename one", excerpt(wanted, 80))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    fn fill(template: &str, row: &str) -> Result<String, String> {
+        template.parse::<Template>()?.fill(row)
+    }
+
+    #[test]
+    fn values_are_escaped_and_stay_as_typed() {
+        let row = r#"{"ID": "007", "n": 1.10, "q": "a b&c/愛", "path": "/x/y?z=1"}"#;
+        assert_eq!(fill("/u/{id}/{n}?q={q}", row).unwrap(), "/u/007/1.10?q=a%20b%26c%2F%E6%84%9B");
+        assert_eq!(fill("{+path}", row).unwrap(), "/x/y?z=1");
+    }
+
+    #[test]
+    fn each_flaw_is_named() {
+        for (template, row, cause) in [
+            ("/{id", "{}", "braces"),
+            ("/id}", "{}", "braces"),
+            ("/{}", "{}", "braces"),
+            ("/{id}", r#"{"name":1}"#, "no column `id`"),
+            ("/{id}", r#"{"Id":1,"ID":2}"#, "more than one"),
+            ("/{id}", r#"{"id":null}"#, "text or a number"),
+            ("/{id}", r#"{"id":".."}"#, "only dots"),
+        ] {
+            assert!(fill(template, row).unwrap_err().contains(cause), "{template} {row}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::policy::seeded())]
+
+        #[test]
+        fn a_value_stays_in_its_place(value in r"[./%2e?#&=\\ a\t]{0,8}|\PC{0,8}") {
+            let Ok(url) = fill("http://h/u/{v}/x?q={v}", &json!({"v": value}).to_string()) else { return Ok(()) };
+            let url = url::Url::parse(&url).unwrap();
+            let decoded = |part| percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned();
+            prop_assert_eq!(url.path_segments().unwrap().map(decoded).collect::<Vec<_>>(), ["u", &value, "x"]);
+            prop_assert_eq!(url.query_pairs().collect::<Vec<_>>(), [("q".into(), value.into())]);
+        }
+
+        #[test]
+        fn a_template_that_parses_leaves_no_brace(text in r"[{}+a/ ]{0,10}") {
+            if let Ok(url) = fill(&text, r#"{"a":"1"}"#) {
+                prop_assert!(!url.contains(['{', '}']), "{}", url);
+            }
+        }
+    }
+}

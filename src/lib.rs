@@ -1,0 +1,64 @@
+//! Drains a batch of API calls, from a file or from SQS, as fast as the API's limit allows and never faster.
+//!
+//! Most people want the `drainer` binary. This library is for jobs that are your own Rust code: give
+//! [`main_with`] a [`Handler`], and your program has every command and setting of `drainer`, with the
+//! same limits, leases, retries and dead letters.
+//!
+//! ```no_run
+//! use sqs_drainer::{Handler, Job, Outcome};
+//!
+//! struct Shout;
+//!
+//! impl Handler for Shout {
+//!     async fn handle(&self, job: Job<'_>) -> Outcome {
+//!         Outcome::Done(job.body().to_uppercase())
+//!     }
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     sqs_drainer::main_with(Shout)
+//! }
+//! ```
+
+#![warn(missing_docs)]
+
+mod aws;
+mod cli;
+mod clock;
+mod embed;
+mod error;
+mod event;
+mod fleet;
+mod handler;
+mod input;
+mod job;
+mod limiter;
+mod message;
+mod meter;
+mod policy;
+mod queue;
+mod record;
+#[cfg(test)]
+mod sim;
+mod sink;
+mod state;
+mod store;
+mod text;
+mod time;
+mod worker;
+
+use std::process::ExitCode;
+
+pub use self::embed::{Handler, Job, Outcome};
+
+/// Runs the `drainer` command line, with `handler` doing the jobs of `run` and `work`.
+///
+/// It starts its own tokio runtime, so call it from a plain `fn main`.
+pub fn main_with(handler: impl Handler) -> ExitCode {
+    cli::main(Some(embed::factory(handler)))
+}
+
+#[doc(hidden)]
+pub fn main() -> ExitCode {
+    cli::main(None)
+}

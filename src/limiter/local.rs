@@ -1,0 +1,90 @@
+//! The pace of a process that has its limit to itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::Settings;
+use super::budget::{Budget, Pace, Sending};
+use crate::meter::Meter;
+use crate::policy::booking::Timeline;
+use crate::policy::control::Control;
+use crate::policy::pacer::Pacer;
+use crate::policy::rate::{Limit, Spacing};
+use crate::store::Store;
+use crate::time::{Time, ms, secs};
+
+/// The store is told in advance that we may send for this long, so a restart after a crash waits
+/// that much more than a gap, and never less.
+const NOTICE: Duration = secs(1);
+const NOTICE_RENEWED_WITH: Duration = ms(500);
+
+pub struct Local {
+    pacer: Option<(Spacing, Pacer)>,
+    last_send: Time,
+    recalled: bool,
+}
+
+impl Budget<Local> {
+    /// Nothing is sent within a gap of `last_send`, or of the last send that `store` knows of.
+    pub fn local(
+        settings: Settings,
+        name: &str,
+        store: Arc<dyn Store>,
+        last_send: Time,
+        meter: Meter,
+    ) -> Self {
+        Budget::new(Local { pacer: None, last_send, recalled: false }, settings, name, store, meter)
+    }
+
+    pub async fn keep(&self, closing: &CancellationToken) {
+        tokio::join!(biased; self.keep_control(closing), self.keep_quota(closing));
+    }
+}
+
+impl Pace for Local {
+    const SHARED: bool = false;
+
+    fn admit(&mut self, spacing: Spacing, control: &Control, now: Time) -> Result<(), Time> {
+        self.pacer.take_if(|(built_for, _)| *built_for != spacing);
+        let (_, pacer) = self.pacer.get_or_insert_with(|| (spacing, Pacer::new(spacing, self.last_send)));
+        if now > control.last_send {
+            return Err(Time::NEVER);
+        }
+        if !spacing.gap.is_zero() {
+            pacer.admit(now)?;
+        }
+        self.last_send = now;
+        Ok(())
+    }
+
+    fn saw(&mut self, control: &Control, _: Timeline, _: Time) {
+        if !std::mem::replace(&mut self.recalled, true) {
+            self.last_send = self.last_send.max(control.last_send);
+        }
+    }
+
+    fn amend(&self, control: &mut Control, _: Limit, sending: Sending, now: Time) {
+        let due = |(spacing, pacer): &(Spacing, Pacer)| {
+            pacer.due().max(self.last_send + spacing.gap - spacing.slack())
+        };
+        let next_send = self.pacer.as_ref().map_or(now, due).max(now);
+        let runs_out = control.last_send < next_send + NOTICE_RENEWED_WITH;
+        match sending {
+            Sending::Now if runs_out && next_send - now < NOTICE_RENEWED_WITH => {
+                control.last_send = next_send + NOTICE
+            }
+            Sending::NeverAgain => control.last_send = self.last_send,
+            Sending::Now | Sending::NotNow => {}
+        }
+    }
+
+    fn reads_every(&self, _: Spacing, has_jobs: bool) -> Duration {
+        if has_jobs { secs(1) } else { secs(5) }
+    }
+
+    fn seconds_in_hand(&self) -> f64 {
+        1.0
+    }
+}

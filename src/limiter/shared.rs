@@ -1,0 +1,110 @@
+//! The pace of a task that shares its limit with a fleet, through a table.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::Settings;
+use super::budget::{Budget, Pace, Sending};
+use crate::meter::Meter;
+use crate::policy::booking::{Booker, Booking, Timeline};
+use crate::policy::control::Control;
+use crate::policy::rate::{Limit, Spacing};
+use crate::store::{Table, keys};
+use crate::time::{Time, ms, secs};
+
+pub struct Shared {
+    booker: Booker,
+    table: Arc<dyn Table>,
+}
+
+impl Budget<Shared> {
+    pub fn shared(settings: Settings, name: &str, table: Arc<dyn Table>, meter: Meter) -> Self {
+        Budget::new(Shared { booker: Booker::default(), table: table.clone() }, settings, name, table, meter)
+    }
+
+    pub async fn keep(&self, closing: &CancellationToken) {
+        tokio::join!(
+            biased;
+            closing.run_until_cancelled(self.keep_booking(closing)),
+            self.keep_control(closing),
+            self.keep_quota(closing),
+            self.keep_in_flight(closing),
+        );
+    }
+
+    async fn keep_booking(&self, closing: &CancellationToken) {
+        let (table, key) = (self.state.lock().pace.table.clone(), keys::pace(&self.name));
+        while !closing.is_cancelled() {
+            let asked_at = self.now();
+            let booking = match self.plan(asked_at) {
+                Ok(booking) => booking,
+                Err(time) => {
+                    self.idle(time, closing).await;
+                    continue;
+                }
+            };
+            let booked = table.advance(&key, &booking.advance).await.and_then(|written| {
+                // The pause is taken in first, so that no slot is used against it.
+                self.adopt(&written.item, asked_at)?;
+                let booker = &mut self.state.lock().pace.booker;
+                booker.answered(
+                    &booking,
+                    written.applied,
+                    written.item.timeline,
+                    self.now(),
+                    fastrand::f64(),
+                );
+                Ok(())
+            });
+            if let Err(error) = booked {
+                self.state.lock().pace.booker.failed(self.now(), fastrand::f64());
+                self.trouble(&error);
+            }
+        }
+    }
+
+    fn plan(&self, now: Time) -> Result<Booking, Time> {
+        let mut state = self.state.lock();
+        if now < state.held_until() {
+            return Err(state.held_until());
+        }
+        self.resume(&mut state, now);
+        let (demand, spacing) = (state.unblocked_demand(now), state.spacing);
+        state.pace.booker.plan(demand, spacing, now)
+    }
+}
+
+impl Pace for Shared {
+    const SHARED: bool = true;
+
+    fn admit(&mut self, spacing: Spacing, _: &Control, now: Time) -> Result<(), Time> {
+        self.booker.admit(spacing, now)
+    }
+
+    fn saw(&mut self, _: &Control, timeline: Timeline, asked_at: Time) {
+        self.booker.saw(timeline, asked_at);
+    }
+
+    fn amend(&self, control: &mut Control, own: Limit, sending: Sending, now: Time) {
+        if sending != Sending::NeverAgain {
+            control.claim(own, now);
+        }
+    }
+
+    fn reads_every(&self, spacing: Spacing, has_jobs: bool) -> Duration {
+        // Bookings bring the news too, but without a limit or within a burst we send without them.
+        let sends_unbooked = spacing.gap.is_zero() || !spacing.burst.is_zero();
+        match (has_jobs, sends_unbooked) {
+            (true, true) => ms(500),
+            (true, false) => ms(1500),
+            (false, _) => secs(5),
+        }
+    }
+
+    fn seconds_in_hand(&self) -> f64 {
+        // The next run is booked while this one's jobs are still in hand.
+        1.5 * self.booker.fraction()
+    }
+}

@@ -1,0 +1,168 @@
+//! A job as a queue holds it: an opaque body, and the stamp that the drainer adds.
+
+use serde::{Deserialize, Serialize};
+
+use crate::policy::judge::History;
+use crate::text::json_line;
+use crate::time::Time;
+
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    /// The queue's id for this copy of the job.
+    pub id: String,
+    pub receipt: String,
+    pub body: String,
+    pub stamp: Stamp,
+    /// Why the stamp could not be read, if it could not.
+    pub flaw: Option<String>,
+    /// The producer's own, which every copy keeps.
+    pub attributes: Vec<Attribute>,
+    pub group: Option<String>,
+    pub receive_count: u32,
+    pub first_received: Time,
+}
+
+impl Message {
+    /// Reads the stamp. Another producer's message has none, and its first id becomes its key.
+    pub fn new(id: String, body: String, stamp: Option<&str>) -> Message {
+        let (mut stamp, flaw) = match stamp.map(Stamp::parse) {
+            Some(Ok(stamp)) => (stamp, None),
+            Some(Err(flaw)) => (Stamp::default(), Some(flaw)),
+            None => (Stamp::default(), None),
+        };
+        if stamp.key.is_empty() {
+            stamp.key.clone_from(&id);
+        }
+        Message { receipt: id.clone(), id, body, stamp, flaw, ..Message::default() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attribute {
+    pub name: String,
+    pub data_type: String,
+    pub value: AttributeValue,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AttributeValue {
+    Text(String),
+    Binary(Vec<u8>),
+}
+
+/// Everything that the drainer adds to a message. A stored format: see docs/formats.md.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stamp {
+    /// Names the job through every attempt, copy and redrive.
+    pub key: String,
+    /// Takes the key's place in requests after `dlq redrive --new-keys`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub new_key: Option<String>,
+    /// For a job whose body has no id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch: Option<String>,
+    #[serde(flatten)]
+    pub history: History,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub poll: Option<Poll>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dead: Option<Death>,
+}
+
+/// An operation that the API has accepted and not finished.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Poll {
+    pub url: String,
+    /// Whether the body's `status` tells when it is over, rather than the HTTP status.
+    pub by_body: bool,
+    pub since: Time,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Death {
+    pub reason: String,
+    pub status: Option<u16>,
+    /// The start of the last reply.
+    pub reply: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    v: u32,
+    #[serde(flatten)]
+    stamp: T,
+}
+
+impl Stamp {
+    const VERSION: u32 = 1;
+
+    pub fn parse(text: &str) -> Result<Stamp, String> {
+        match serde_json::from_str(text) {
+            Ok(Versioned { v: Stamp::VERSION, stamp }) => Ok(stamp),
+            Ok(Versioned { v, .. }) => {
+                Err(format!("its `drainer` attribute has version {v}; upgrade drainer"))
+            }
+            Err(error) => Err(format!("its `drainer` attribute is unreadable: {error}")),
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        let json =
+            serde_json::to_string(&Versioned { v: Stamp::VERSION, stamp: self }).expect("a stamp is JSON");
+        json_line(&json).into_owned()
+    }
+
+    pub fn idempotency_key(&self) -> &str {
+        self.new_key.as_ref().unwrap_or(&self.key)
+    }
+
+    /// The same job with fresh attempts.
+    pub fn revived(&self, with_new_key: bool) -> Stamp {
+        let new_key = with_new_key.then(nonce).or_else(|| self.new_key.clone());
+        Stamp { new_key, history: History::default(), poll: None, dead: None, ..self.clone() }
+    }
+}
+
+pub fn nonce() -> String {
+    uuid::Uuid::new_v4().to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_version_1_stamp_opens_whole() {
+        let stored = include_str!("../tests/fixtures/v1/stamp.json");
+        let stamp = Stamp::parse(stored).unwrap();
+        assert_eq!((stamp.idempotency_key(), stamp.history.attempts), ("second-key", 2));
+        let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        assert_eq!(json(&stamp.to_json()), json(stored));
+    }
+
+    #[test]
+    fn a_newer_stamp_is_a_flaw_and_unknown_fields_are_not() {
+        let read = |stamp| Message::new("m1".into(), String::new(), Some(stamp));
+        assert!(read(r#"{"v":2}"#).flaw.unwrap().contains("upgrade"));
+        assert_eq!((read(r#"{"v":1,"x":0}"#).flaw, read(r#"{"v":1}"#).stamp.key), (None, "m1".into()));
+    }
+
+    proptest! {
+        #![proptest_config(crate::policy::seeded())]
+
+        #[test]
+        fn any_attribute_gives_a_key_and_what_parses_survives_a_copy(
+            text in r#"\{"v":[01],"(key|attempts|poll|dead|failed_at)":(-?[0-9]{1,21}|null|\{\}|"\PC{0,9}")\}|.{0,20}"#,
+        ) {
+            let stamp = Message::new("m1".into(), String::new(), Some(&text)).stamp;
+            prop_assert!(!stamp.key.is_empty());
+            prop_assert_eq!(Stamp::parse(&stamp.to_json()), Ok(stamp));
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What a reply's headers say about when to send again.
+
+use std::time::Duration;
+
+use http::HeaderMap;
+use http::header::{DATE, RETRY_AFTER};
+use sfv::{Dictionary, List, ListEntry, Parser};
+
+use crate::time::{Time, from_seconds, secs};
+
+/// A longer wait is cut to this. If it was meant, the next request is told the rest.
+pub const LONGEST_WAIT: Duration = secs(3600);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Advice {
+    /// From `Retry-After`.
+    pub retry_after: Option<Duration>,
+    /// Whether some allowance is used up.
+    pub exhausted: bool,
+    /// When the last of the used-up allowances returns.
+    pub reset: Option<Duration>,
+}
+
+impl Advice {
+    pub fn read(headers: &HeaderMap, now: Time) -> Advice {
+        let text = |name: &str| Some(headers.get(name)?.to_str().ok()?.trim());
+        // The server's deadlines are on the server's clock.
+        let wait =
+            |name: &str| parse_wait(text(name)?, text(DATE.as_str()).and_then(parse_date).unwrap_or(now));
+        let millis = |name: &str| from_seconds(text(name)?.parse::<f64>().ok()? / 1000.0);
+
+        let mut resets = Vec::new();
+        for (name, value) in headers {
+            let (name, value) = (name.as_str(), value.to_str().unwrap_or_default().trim());
+            if name == "ratelimit" {
+                resets.extend(ietf_resets(value));
+            } else if is_remaining(name) && value.parse::<f64>().is_ok_and(|left| left <= 0.0) {
+                let sibling = |word: &str| name.replace("remaining", word);
+                let reset = wait(&sibling("reset-after")).or_else(|| wait(&sibling("reset")));
+                resets.push(reset.or_else(|| millis(&sibling("interval-milliseconds"))));
+            }
+        }
+        let capped = |wait: Duration| wait.min(LONGEST_WAIT);
+        Advice {
+            retry_after: millis("retry-after-ms").or_else(|| wait(RETRY_AFTER.as_str())).map(capped),
+            exhausted: !resets.is_empty(),
+            reset: resets.into_iter().flatten().max().map(capped),
+        }
+    }
+
+    pub fn wait(self) -> Option<Duration> {
+        self.retry_after.or(self.reset)
+    }
+}
+
+/// `x-ratelimit-remaining`, `x-rate-limit-remaining`, `anthropic-ratelimit-tokens-remaining` and kin.
+fn is_remaining(name: &str) -> bool {
+    name.contains("remaining") && (name.contains("ratelimit") || name.contains("rate-limit"))
+}
+
+/// A delay in seconds, an epoch in seconds or milliseconds, a duration such as `6m0s`, or a date.
+fn parse_wait(text: &str, now: Time) -> Option<Duration> {
+    let until = |epoch_seconds: f64| Some(Time(0) + from_seconds(epoch_seconds)? - now);
+    match text.parse::<f64>() {
+        Ok(number) if number >= 1e12 => until(number / 1000.0),
+        Ok(number) if number >= 1e9 => until(number),
+        Ok(number) => from_seconds(number),
+        Err(_) => humantime::parse_duration(text).ok().or_else(|| Some(parse_date(text)? - now)),
+    }
+}
+
+fn parse_date(text: &str) -> Option<Time> {
+    let rfc3339 =
+        || u64::try_from(text.parse::<jiff::Timestamp>().ok()?.as_nanosecond().max(0)).ok().map(Time);
+    httpdate::parse_http_date(text).ok().map(Time::from).or_else(rfc3339)
+}
+
+/// The reset of each used-up policy: `"default";r=0;t=30`, or the older `remaining=0, reset=30`.
+fn ietf_resets(value: &str) -> Vec<Option<Duration>> {
+    let whole = |item: &sfv::BareItem| u64::try_from(i64::from(item.as_integer()?)).ok();
+    let item = |entry: &ListEntry| match entry {
+        ListEntry::Item(item) => Some(item.clone()),
+        ListEntry::InnerList(_) => None,
+    };
+    let mut policies: Vec<[Option<u64>; 2]> = Vec::new();
+    if let Ok(list) = Parser::new(value).parse::<List>() {
+        let fields = |policy: sfv::Item| ["r", "t"].map(|key| policy.params.get(key).and_then(whole));
+        policies.extend(list.iter().filter_map(item).map(fields));
+    } else if let Ok(fields) = Parser::new(value).parse::<Dictionary>() {
+        policies.push(["remaining", "reset"].map(|key| whole(&item(fields.get(key)?)?.bare_item)));
+    }
+    policies.into_iter().filter(|[left, _]| *left == Some(0)).map(|[_, reset]| reset.map(secs)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::time::ms;
+
+    /// Sun, 06 Nov 2022 08:49:00 GMT.
+    const NOW: Time = Time(1_667_724_540_000_000_000);
+
+    fn read(lines: &str) -> Advice {
+        let pairs = lines.lines().filter_map(|line| line.split_once(": "));
+        Advice::read(
+            &pairs.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect(),
+            NOW,
+        )
+    }
+
+    #[test]
+    fn every_dialect_of_wait() {
+        for (headers, wait) in [
+            ("retry-after: 120", secs(120)),
+            ("retry-after: 2.5", ms(2500)),
+            ("retry-after: Sun, 06 Nov 2022 08:49:37 GMT", secs(37)),
+            ("retry-after: Sunday, 06-Nov-22 08:49:37 GMT", secs(37)),
+            ("retry-after: Sun Nov  6 08:49:37 2022", secs(37)),
+            ("retry-after: Sun, 06 Nov 2022 09:00:05 GMT\ndate: Sun, 06 Nov 2022 09:00:00 GMT", secs(5)),
+            ("retry-after: Sun, 06 Nov 1994 08:49:37 GMT", secs(0)),
+            ("retry-after: 999999999", LONGEST_WAIT),
+            ("retry-after: 1e400", LONGEST_WAIT),
+            ("retry-after-ms: 250\nretry-after: 1", ms(250)),
+            ("x-ratelimit-remaining: 0\nx-ratelimit-reset: 1667724600", secs(60)),
+            ("x-rate-limit-remaining: 0\nx-rate-limit-reset: 1667724600000", secs(60)),
+            (
+                "x-ratelimit-remaining: 0\nx-ratelimit-reset: 1667729999\nx-ratelimit-reset-after: 1.5",
+                ms(1500),
+            ),
+            ("x-ratelimit-remaining-tokens: 0\nx-ratelimit-reset-tokens: 6m0s", secs(360)),
+            ("x-ratelimit-remaining-requests: 0\nx-ratelimit-reset-requests: 1.5s", ms(1500)),
+            ("a-ratelimit-tokens-remaining: 0\na-ratelimit-tokens-reset: 2022-11-06T09:49:07+01:00", secs(7)),
+            ("x-hubspot-ratelimit-remaining: 0\nx-hubspot-ratelimit-interval-milliseconds: 10000", secs(10)),
+            ("ratelimit-remaining: 0\nratelimit-reset: 41", secs(41)),
+            ("ratelimit: \"day\";r=7;t=900, \"burst\";r=0;t=30", secs(30)),
+            ("ratelimit: default;r=0;t=30", secs(30)),
+            ("ratelimit: limit=10, remaining=0, reset=12", secs(12)),
+            ("ratelimit: \"a\";r=0;t=30\nretry-after: 3", secs(3)),
+        ] {
+            assert_eq!(read(headers).wait(), Some(wait), "{headers}");
+        }
+    }
+
+    #[test]
+    fn what_is_malformed_or_not_used_up_advises_nothing() {
+        for headers in [
+            "retry-after: soon",
+            "retry-after: -5",
+            "retry-after: NaN",
+            "x-ratelimit-remaining: 3\nx-ratelimit-reset: 60",
+            "ratelimit: \"a\";r=1;t=30",
+            "ratelimit: ;;",
+        ] {
+            assert_eq!(read(headers), Advice::default(), "{headers}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::policy::seeded())]
+
+        #[test]
+        fn no_header_panics_or_waits_past_the_cap(
+            name in "retry-after|retry-after-ms|ratelimit|x-ratelimit-reset|date",
+            value in "[ -~]{0,30}|[0-9.e-]{1,25}[smhy]?|[0-9]{4}-01-01T00:00:00Z|a;r=0;t=-?[0-9]{1,16}",
+        ) {
+            let advice = read(&format!("x-ratelimit-remaining: 0\n{name}: {value}"));
+            prop_assert!(advice.wait().unwrap_or_default() <= LONGEST_WAIT);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! How tasks divide a cap on open requests.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::{Time, secs};
+
+/// A dead task's part returns after this.
+pub const LEASE_LASTS: Duration = secs(20);
+const RENEWED_AFTER: Duration = secs(4);
+/// With more tasks than places, how long one keeps its place at the front.
+const TURN: Duration = secs(5);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Holder {
+    task: String,
+    held: usize,
+    want: usize,
+    served_at: Option<Time>,
+    until: Time,
+}
+
+/// Invariant: no task's `held` grows past what the others leave.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Allotments {
+    /// In order of precedence.
+    holders: Vec<Holder>,
+}
+
+impl Allotments {
+    /// Returns how many requests `task` may have open, and until when that is on record.
+    pub fn renew(&mut self, cap: usize, task: &str, open: usize, want: usize, now: Time) -> (usize, Time) {
+        self.holders.retain(|holder| holder.until > now && (want > 0 || open > 0 || holder.task != task));
+        if want == 0 && open == 0 {
+            return (0, now);
+        }
+        let mut index = self.holders.iter().position(|holder| holder.task == task).unwrap_or_else(|| {
+            self.holders.push(Holder { task: task.into(), held: 0, want, served_at: None, until: now });
+            self.holders.len() - 1
+        });
+        if self.holders.len() > cap && self.holders[index].served_at.take_if(|at| now - *at >= TURN).is_some()
+        {
+            self.holders[index..].rotate_left(1);
+            index = self.holders.len() - 1;
+        }
+        self.holders[index].want = want;
+
+        let others: usize = self.holders.iter().filter(|h| h.task != task).map(|holder| holder.held).sum();
+        let allowed = self.fair_part(cap, index).min(cap.saturating_sub(others));
+        let own = &mut self.holders[index];
+        own.held = allowed.max(open);
+        own.served_at = own.served_at.or(Some(now)).filter(|_| allowed > 0);
+        if own.until - now <= LEASE_LASTS - RENEWED_AFTER {
+            own.until = now + LEASE_LASTS;
+        }
+        (allowed, own.until)
+    }
+
+    /// What `index` gets if places are dealt one at a time, in order, to all who want more.
+    fn fair_part(&self, cap: usize, index: usize) -> usize {
+        let dealt = |rounds: usize| self.holders.iter().map(|holder| holder.want.min(rounds)).sum::<usize>();
+        let want = self.holders[index].want;
+        let rounds = (0..=want).take_while(|rounds| dealt(*rounds) <= cap).last().unwrap_or(0);
+        let ahead = self.holders[..index].iter().filter(|holder| holder.want > rounds).count();
+        want.min(rounds + usize::from(ahead < cap - dealt(rounds)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newcomer_gets_its_part_only_as_the_others_give_it_up() {
+        let (mut all, now) = (Allotments::default(), Time(0));
+        assert_eq!(all.renew(10, "a", 0, 50, now).0, 10);
+        assert_eq!(all.renew(10, "b", 0, 50, now).0, 0);
+        assert_eq!(all.renew(10, "a", 8, 50, now).0, 5);
+        assert_eq!(all.renew(10, "b", 0, 50, now).0, 2);
+        assert_eq!(all.renew(10, "b", 2, 50, now + LEASE_LASTS).0, 10);
+    }
+
+    #[test]
+    fn one_place_goes_round() {
+        let mut all = Allotments::default();
+        let mut turns = [0; 3];
+        for second in 0..60 {
+            for (task, turns) in turns.iter_mut().enumerate() {
+                *turns += all.renew(1, &task.to_string(), 0, 9, Time(0) + secs(second)).0;
+            }
+        }
+        assert!(turns.iter().all(|turns| *turns >= 15), "{turns:?}");
+    }
+}

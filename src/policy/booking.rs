@@ -1,0 +1,249 @@
+//! How a task reserves runs of slots on the timeline that its fleet shares.
+//!
+//! The table holds the time of the last slot booked. A task appends a run to it with one conditional
+//! write, or restarts it from now if it has fallen behind. Each task books only as its own run ends,
+//! so busy tasks take turns in the order they asked, and one alone gets everything.
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::demand::Demand;
+use super::rate::Spacing;
+use crate::time::{Time, ms, secs};
+
+/// How long it should take for every busy task to have a turn.
+const ROUND: Duration = ms(500);
+/// No slot is booked further ahead, so that everyone hears of a throttle within a second.
+const FARTHEST: Duration = ms(850);
+/// The part of that kept for tasks that have waited long, so that none starves.
+const SENIORITY: Duration = ms(150);
+/// A task sends only if it has heard from the table this recently.
+const FRESH: Duration = secs(1);
+/// What one call costs a task in waiting: at most six a second.
+const PER_CALL: Duration = ms(165);
+/// The fleet's bookings a second. An item takes 1,000 writes, and a booking can need two.
+const FLEET_BOOKINGS: f64 = 450.0;
+/// Calls made without waiting, when a refusal shows what to ask for instead.
+const TRIES: u32 = 3;
+
+/// The shared timeline, as a reply showed it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Timeline {
+    pub last: Option<Time>,
+    /// How many writes have moved it.
+    pub turns: u64,
+}
+
+/// One conditional write. None is ever retried, so a lost reply wastes slots but never doubles them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Advance {
+    Append {
+        by: Duration,
+        if_within: RangeInclusive<Time>,
+    },
+    Restart {
+        to: Time,
+        if_at_most: Time,
+    },
+    /// Only if there is no timeline yet. It books nothing.
+    Create {
+        at: Time,
+    },
+}
+
+#[derive(Debug)]
+pub struct Booking {
+    pub advance: Advance,
+    slots: u32,
+    gap: Duration,
+    asked_at: Time,
+}
+
+struct Run {
+    next: Time,
+    gap: Duration,
+    left: u32,
+}
+
+impl Run {
+    fn end(&self) -> Time {
+        self.next + self.gap * (self.left - 1)
+    }
+}
+
+/// Our latest booking.
+#[derive(Clone, Copy)]
+struct Turn {
+    at: Time,
+    end: Time,
+    number: u64,
+    appended: bool,
+    /// Bookings in the round before it, ours included, and the time that the others took.
+    peers: f64,
+    others: Duration,
+}
+
+#[derive(Default)]
+pub struct Booker {
+    runs: VecDeque<Run>,
+    seen: Option<Timeline>,
+    /// Whether there has ever been a timeline, so that a missing one means an emptied table.
+    existed: bool,
+    heard_at: Time,
+    round_trip: Duration,
+    turn: Option<Turn>,
+    calls: u32,
+    not_before: Time,
+    waiting_since: Option<Time>,
+}
+
+impl Booker {
+    /// Uses a slot, or says when the next one is.
+    pub fn admit(&mut self, spacing: Spacing, now: Time) -> Result<(), Time> {
+        if now - self.heard_at > FRESH {
+            return Err(Time::NEVER);
+        }
+        if spacing.gap.is_zero() {
+            return Ok(());
+        }
+        self.drop_before(now - spacing.slack());
+        let run = self.runs.front_mut().ok_or(Time::NEVER)?;
+        if run.next > now {
+            return Err(run.next);
+        }
+        let used = run.next;
+        self.drop_before(used + Duration::from_nanos(1));
+        Ok(())
+    }
+
+    pub fn drop_before(&mut self, time: Time) {
+        self.runs.retain_mut(|run| {
+            let missed =
+                (time - run.next).as_nanos().div_ceil(run.gap.as_nanos()).min(run.left.into()) as u32;
+            (run.next, run.left) = (run.next + run.gap * missed, run.left - missed);
+            run.left > 0
+        });
+    }
+
+    /// The part of a round that is ours: an equal part, or all that the others left.
+    fn share(&self) -> Duration {
+        self.turn.map_or(ROUND / 4, |turn| ROUND.div_f64(turn.peers).max(ROUND.saturating_sub(turn.others)))
+    }
+
+    /// The part of the limit that this task can expect.
+    pub fn fraction(&self) -> f64 {
+        self.share().div_duration_f64(ROUND)
+    }
+
+    /// The write to make now, or when to think again.
+    pub fn plan(&mut self, demand: Demand, spacing: Spacing, now: Time) -> Result<Booking, Time> {
+        let Spacing { gap, burst, .. } = spacing;
+        self.drop_before(now - spacing.slack());
+        let held: usize = self.runs.iter().map(|run| run.left as usize).sum();
+        // A run is no use for longer than the slots take to fill, so the window shrinks to fit.
+        let fitting = |window: Duration| demand.slots.starts_within(window).min(demand.jobs);
+        let most = slots_in(self.share() + burst, gap);
+        let wanted = (0..3).fold(most, |count, _| most.min(fitting(gap * count).saturating_sub(held) as u32));
+        let Some(seen) = self.seen.filter(|_| wanted > 0 && !gap.is_zero()) else {
+            (self.waiting_since, self.calls) = (None, 0);
+            return Err(Time::NEVER);
+        };
+
+        let margin = (self.round_trip * 2 + ms(2)).min(ROUND - ms(100));
+        let behind_us = self.turn.filter(|turn| turn.appended).map_or(Duration::ZERO, |turn| turn.others);
+        let lead = (margin + ms(60)).saturating_sub(behind_us);
+        let due = self.runs.back().map_or(now, |run| run.end() - lead + Duration::from_nanos(1));
+        if now < due.max(self.not_before) {
+            return Err(due.max(self.not_before));
+        }
+        let booking = |advance: Advance, slots: u32| Ok(Booking { advance, slots, gap, asked_at: now });
+        let Some(last) = seen.last else {
+            // Others may hold slots up to the horizon. A new budget need not wait out a long gap.
+            let unused = if self.existed || gap <= FRESH { Duration::ZERO } else { gap };
+            return booking(Advance::Create { at: now + FARTHEST - unused }, 0);
+        };
+
+        let waited = now - *self.waiting_since.get_or_insert(now);
+        let seniority = waited.div_duration_f64(waited + gap.max(ms(100)) * 10);
+        let horizon = now + FARTHEST - SENIORITY.mul_f64(1.0 - seniority);
+        let earliest = now + margin - burst;
+        let others_keep_it_ahead =
+            self.calls == 0 && self.turn.is_some_and(|turn| turn.appended && turn.peers > 1.0);
+        if last + gap < earliest && !others_keep_it_ahead {
+            let slots = wanted.min(slots_in(horizon - earliest, gap));
+            return booking(
+                Advance::Restart { to: earliest + gap * (slots - 1), if_at_most: earliest - gap },
+                slots,
+            );
+        }
+        if last + gap > horizon {
+            self.rest(now);
+            return Err(now + (last + gap - horizon));
+        }
+        let slots = wanted.min(slots_in(horizon - last.max(earliest), gap));
+        booking(Advance::Append { by: gap * slots, if_within: earliest - gap..=horizon - gap * slots }, slots)
+    }
+
+    /// Any reply from the table, to a call made at `asked_at`.
+    pub fn saw(&mut self, timeline: Timeline, asked_at: Time) {
+        if asked_at >= self.heard_at {
+            self.existed |= timeline.last.is_some();
+            (self.seen, self.heard_at) = (Some(timeline), asked_at);
+        }
+    }
+
+    pub fn answered(&mut self, booking: &Booking, applied: bool, timeline: Timeline, now: Time, jitter: f64) {
+        let took = now - booking.asked_at;
+        self.round_trip = took.max((self.round_trip * 4 + took) / 5);
+        self.saw(timeline, booking.asked_at);
+        self.calls += 1;
+        let full = matches!((&booking.advance, timeline.last),
+            (Advance::Append { if_within, .. }, Some(last)) if last > *if_within.end());
+        match timeline.last {
+            Some(end) if applied && booking.slots > 0 => {
+                let next = end - booking.gap * (booking.slots - 1);
+                self.runs.push_back(Run { next, gap: booking.gap, left: booking.slots });
+                self.take_turn(booking, next, end, timeline.turns);
+            }
+            // There is work booked for longer than this wait, so it costs the fleet nothing.
+            _ if full => {
+                self.rest(now);
+                self.not_before = self.not_before.max(now + ms(250).mul_f64(1.0 + jitter));
+            }
+            _ if self.calls >= TRIES => self.rest(now),
+            _ => {}
+        }
+    }
+
+    fn take_turn(&mut self, booking: &Booking, first: Time, end: Time, number: u64) {
+        let at = booking.asked_at;
+        let (peers, others) = self.turn.map_or((2.0, ROUND), |before| {
+            // After a long absence, a second's bookings stand for a round's.
+            let bookings =
+                number.saturating_sub(before.number) as f64 / (at - before.at).as_secs_f64().max(1.0);
+            (bookings.max(1.0), first - (before.end + booking.gap))
+        });
+        let appended = matches!(booking.advance, Advance::Append { .. });
+        self.turn = Some(Turn { at, end, number, appended, peers, others });
+        self.waiting_since = None;
+        self.rest(at);
+        self.not_before =
+            self.not_before.max(at + secs(1).mul_f64(peers / FLEET_BOOKINGS).min(ROUND - ms(50)));
+    }
+
+    /// The call failed, or its reply was lost.
+    pub fn failed(&mut self, now: Time, jitter: f64) {
+        self.calls = 0;
+        self.not_before = now + ROUND.mul_f64(1.0 + jitter);
+    }
+
+    fn rest(&mut self, from: Time) {
+        self.not_before = self.not_before.max(from + PER_CALL * std::mem::take(&mut self.calls));
+    }
+}
+
+/// At least one.
+fn slots_in(window: Duration, gap: Duration) -> u32 {
+    (window.div_duration_f64(gap) as u32).clamp(1, 1_000_000)
+}

@@ -1,0 +1,115 @@
+//! What everyone on one budget must obey: pauses, the operator's steering, and the lowest rate.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::rate::Limit;
+use super::settling::Ceiling;
+use crate::time::{Time, secs};
+
+const CLAIM_LASTS: Duration = secs(20);
+const CLAIM_RENEWED_AFTER: Duration = secs(8);
+
+/// Stored with the budget. The stack's wake function reads `paused`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Control {
+    pub paused: bool,
+    /// From `set-rate`.
+    pub set_rate: Option<Limit>,
+    /// The `--rate` of the task that started last.
+    pub configured: Option<Limit>,
+    /// The lowest `--rate` among the tasks alive, and when one last said so.
+    pub lowest: Option<(Limit, Time)>,
+    pub throttle: Throttle,
+    /// Kept by `run`: nothing was sent after this.
+    pub last_send: Time,
+}
+
+/// What the API has told us.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Throttle {
+    pub until: Time,
+    pub ceiling: Option<Ceiling>,
+}
+
+impl Throttle {
+    /// The stricter of the two in each respect.
+    pub fn merged(self, other: Throttle, period: Duration) -> Throttle {
+        let ceiling = match (self.ceiling, other.ceiling) {
+            (Some(ours), Some(theirs)) => {
+                let later = ours.since.max(theirs.since);
+                Some(if theirs.at(later, period) < ours.at(later, period) { theirs } else { ours })
+            }
+            (ours, theirs) => ours.or(theirs),
+        };
+        Throttle { until: self.until.max(other.until), ceiling }
+    }
+}
+
+impl Control {
+    /// A task starts with `--rate own`. A changed `--rate` ends `set-rate`.
+    pub fn join(&mut self, own: Limit) {
+        if self.configured.replace(own).is_some_and(|before| before != own) {
+            self.set_rate = None;
+        }
+    }
+
+    /// Keeps `own` on record for as long as it is the lowest.
+    pub fn claim(&mut self, own: Limit, now: Time) {
+        let due = match self.live_claim(now) {
+            Some((lowest, at)) => own.is_below(lowest) || (own == lowest && now - at >= CLAIM_RENEWED_AFTER),
+            None => true,
+        };
+        if due {
+            self.lowest = Some((own, now));
+        }
+    }
+
+    fn live_claim(&self, now: Time) -> Option<(Limit, Time)> {
+        self.lowest.filter(|(_, at)| now - *at < CLAIM_LASTS)
+    }
+
+    /// The limit in force for a task started with `--rate own`.
+    pub fn limit(&self, own: Limit, now: Time) -> Limit {
+        let lower = self.live_claim(now).map(|(lowest, _)| lowest).filter(|lowest| lowest.is_below(own));
+        self.set_rate.or(lower).unwrap_or(own)
+    }
+
+    /// Sends a second under the API's ceiling, until probing has carried that past `limit`.
+    pub fn ceiling(&self, limit: Limit, now: Time) -> Option<f64> {
+        let ceiling = self.throttle.ceiling?;
+        let allowed = ceiling.at(now, limit.period());
+        (allowed < limit.per_second().unwrap_or(ceiling.per_second * 100.0)).then_some(allowed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn limit(text: &str) -> Limit {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn the_lower_rate_wins_until_its_tasks_are_gone() {
+        let (mut control, now) = (Control::default(), Time(0));
+        control.claim(limit("10/s"), now);
+        control.claim(limit("20/s"), now);
+        assert_eq!(control.limit(limit("20/s"), now + secs(19)), limit("10/s"));
+        assert_eq!(control.limit(limit("20/s"), now + secs(20)), limit("20/s"));
+    }
+
+    #[test]
+    fn set_rate_outlasts_restarts_but_not_a_changed_rate() {
+        let mut control = Control { set_rate: Some(limit("30/s")), ..Control::default() };
+        control.join(limit("10/s"));
+        control.join(limit("10/s"));
+        assert_eq!(control.limit(limit("10/s"), Time(0)), limit("30/s"));
+        control.join(limit("20/s"));
+        assert_eq!(control.limit(limit("20/s"), Time(0)), limit("20/s"));
+    }
+}

@@ -1,0 +1,56 @@
+//! How much a worker can start soon, which sizes both what it fetches and what it reserves.
+
+use std::time::Duration;
+
+/// What a worker has in hand.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Demand {
+    /// Jobs that wait only for a slot and a permit.
+    pub jobs: usize,
+    /// The cost of the first of them, and of all.
+    pub next_cost: u64,
+    pub total_cost: u64,
+    pub slots: Slots,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Slots {
+    pub total: usize,
+    pub busy: usize,
+    /// How long a request takes, once one has ended.
+    pub mean_duration: Option<Duration>,
+}
+
+impl Slots {
+    pub fn free(self) -> usize {
+        self.total.saturating_sub(self.busy)
+    }
+
+    /// How many requests could start within `window`, counting slots about to free.
+    pub fn starts_within(self, window: Duration) -> usize {
+        let turns = |mean: Duration| window.div_duration_f64(mean.max(Duration::from_micros(100)));
+        self.free().saturating_add((self.total as f64 * self.mean_duration.map_or(0.0, turns)) as usize)
+    }
+
+    /// How many jobs to keep in hand: about a second of starts at `per_second`, and no more than the
+    /// slots could take. A job in hand burns its lease, and is kept from other tasks.
+    pub fn jobs_to_hold(self, per_second: f64) -> usize {
+        const MOST_BEYOND_FREE_SLOTS: usize = 2000;
+        let by_slots = self.starts_within(Duration::from_secs(1)).min(self.free() + MOST_BEYOND_FREE_SLOTS);
+        by_slots.min((per_second.ceil() as usize).max(1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holds_the_smaller_of_a_seconds_starts_and_the_slots_about_to_free() {
+        let slots = |total, busy| Slots { total, busy, mean_duration: Some(Duration::from_millis(2500)) };
+        assert_eq!(slots(100, 0).jobs_to_hold(2.0), 2);
+        assert_eq!(slots(100, 0).jobs_to_hold(0.0), 1);
+        assert_eq!(slots(100, 100).jobs_to_hold(f64::INFINITY), 40);
+        assert_eq!(slots(1, 1).jobs_to_hold(5.0), 0);
+    }
+}

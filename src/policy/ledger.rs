@@ -1,0 +1,215 @@
+//! Rolling quotas: what has been spent when, and the blocks that tasks take in advance.
+//!
+//! A block is entered at the last moment it could be spent. Its owner later replaces that entry with
+//! what it really spent and when; if the owner dies, the entry stands, which errs on the safe side.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::rate::{Headroom, Rate};
+use crate::time::{Time, nanos, secs};
+
+/// Spending is remembered in this many steps a window, which keeps the item small and loses 2%.
+const STEPS: u64 = 50;
+pub const BLOCK_LASTS: Duration = secs(5);
+const CLAIM_LASTS: Duration = secs(8);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Requests,
+    Cost,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Quota {
+    pub unit: Unit,
+    pub rate: Rate,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Amount {
+    pub requests: u64,
+    pub cost: u64,
+}
+
+impl Amount {
+    pub fn one(cost: u64) -> Amount {
+        Amount { requests: 1, cost }
+    }
+
+    pub fn covers(self, other: Amount) -> bool {
+        self.requests >= other.requests && self.cost >= other.cost
+    }
+
+    pub fn zip(self, other: Amount, combine: fn(u64, u64) -> u64) -> Amount {
+        Amount { requests: combine(self.requests, other.requests), cost: combine(self.cost, other.cost) }
+    }
+
+    fn of(&mut self, unit: Unit) -> &mut u64 {
+        match unit {
+            Unit::Requests => &mut self.requests,
+            Unit::Cost => &mut self.cost,
+        }
+    }
+}
+
+/// A task's account of its old block, and its wish for the next.
+#[derive(Clone, Debug, Default)]
+pub struct Renewal {
+    pub task: String,
+    pub old: Block,
+    pub spent: Vec<(Time, Amount)>,
+    /// What it goes on spending while it waits for the answer.
+    pub kept: Amount,
+    /// What its next job needs, and what it would like.
+    pub need: Amount,
+    pub want: Amount,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Block {
+    pub amount: Amount,
+    pub until: Time,
+}
+
+/// The first task to be refused is served first, so that cheap jobs cannot starve a costly one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Claim {
+    task: String,
+    need: Amount,
+    until: Time,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ledger {
+    /// By unit and period, so that a changed count keeps its history: amounts by when they return.
+    spent: BTreeMap<String, BTreeMap<u64, u64>>,
+    claim: Option<Claim>,
+}
+
+impl Ledger {
+    /// The new block and, if it falls short of the need, when more of the quota returns.
+    pub fn renew(&mut self, quotas: &[Quota], headroom: Headroom, ask: &Renewal, now: Time) -> (Block, Time) {
+        let mut claimed = Amount::default();
+        self.claim.take_if(|claim| claim.until <= now);
+        if let Some(claim) = self.claim.as_ref().filter(|claim| claim.task != ask.task) {
+            claimed = claim.need;
+        }
+
+        let (mut granted, mut retry_at) = (ask.want, now);
+        for quota in quotas {
+            let mut account = self.account(quota, headroom);
+            account.refund(ask.old.until, ask.old.amount);
+            ask.spent.iter().for_each(|(at, amount)| account.enter(*at, *amount));
+            account.returns.retain(|returns_at, amount| *returns_at > now.millis() && *amount > 0);
+            let (unit, mut need) = (quota.unit, ask.need);
+            let taken = account.returns.values().sum::<u64>() + *claimed.of(unit);
+            *granted.of(unit) = quota.rate.count.saturating_sub(taken).min(*granted.of(unit));
+            retry_at =
+                retry_at.max(account.returned((taken + *need.of(unit)).saturating_sub(quota.rate.count)));
+        }
+
+        let served = granted.covers(ask.need);
+        let amount = if served { granted.zip(ask.kept, u64::max) } else { ask.kept };
+        let block = Block { amount, until: now + BLOCK_LASTS };
+        quotas.iter().for_each(|quota| self.account(quota, headroom).enter(block.until, amount));
+        if served {
+            self.claim.take_if(|claim| claim.task == ask.task);
+        } else if self.claim.as_ref().is_none_or(|c| c.task == ask.task && c.until - now < CLAIM_LASTS / 2) {
+            self.claim = Some(Claim { task: ask.task.clone(), need: ask.need, until: now + CLAIM_LASTS });
+        }
+        (block, retry_at)
+    }
+
+    fn account(&mut self, quota: &Quota, headroom: Headroom) -> Account<'_> {
+        let name = format!("{:?}/{}", quota.unit, quota.rate.period.as_millis()).to_lowercase();
+        let window = headroom.stretch(quota.rate.period);
+        Account { unit: quota.unit, window, returns: self.spent.entry(name).or_default() }
+    }
+}
+
+struct Account<'a> {
+    unit: Unit,
+    window: Duration,
+    /// Epoch milliseconds to the amount that returns then.
+    returns: &'a mut BTreeMap<u64, u64>,
+}
+
+impl Account<'_> {
+    fn returns_at(&self, spent_at: Time) -> u64 {
+        (spent_at + self.window).0.next_multiple_of(nanos(self.window) / STEPS).div_ceil(1_000_000)
+    }
+
+    fn enter(&mut self, at: Time, mut amount: Amount) {
+        if *amount.of(self.unit) > 0 {
+            *self.returns.entry(self.returns_at(at)).or_default() += *amount.of(self.unit);
+        }
+    }
+
+    fn refund(&mut self, at: Time, mut amount: Amount) {
+        if let Some(entered) = self.returns.get_mut(&self.returns_at(at)) {
+            *entered = entered.saturating_sub(*amount.of(self.unit));
+        }
+    }
+
+    /// When at least `amount` will have returned.
+    fn returned(&self, amount: u64) -> Time {
+        let mut sum = 0;
+        let enough = self.returns.iter().take_while(|(_, part)| {
+            sum += **part;
+            sum - **part < amount
+        });
+        enough.last().map_or(Time(0), |(millis, _)| Time(0) + Duration::from_millis(*millis))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::time::ms;
+
+    const NOW: Time = Time(1_800_000_000_000_000_000);
+
+    fn renew(ledger: &mut Ledger, ask: Renewal, now: Time) -> (Block, Time) {
+        ledger.renew(
+            &[Quota { unit: Unit::Cost, rate: "100/10s".parse().unwrap() }],
+            Headroom(0.0),
+            &ask,
+            now,
+        )
+    }
+
+    fn ask(task: &str, need: u64, want: u64) -> Renewal {
+        Renewal { task: task.into(), need: Amount::one(need), want: Amount::one(want), ..Renewal::default() }
+    }
+
+    #[test]
+    fn what_was_not_spent_returns_at_once_and_the_rest_after_a_window() {
+        let mut ledger = Ledger::default();
+        let (old, _) = renew(&mut ledger, ask("a", 1, 500), NOW);
+        assert_eq!(old.amount.cost, 100);
+        let account = Renewal { old, spent: vec![(NOW, Amount::one(70))], ..ask("a", 40, 40) };
+        let (block, retry_at) = renew(&mut ledger, account, NOW + secs(1));
+        assert_eq!((block.amount.cost, retry_at), (0, NOW + secs(10)));
+        assert_eq!(renew(&mut ledger, ask("a", 30, 90), NOW + secs(2)).0.amount.cost, 30);
+    }
+
+    #[test]
+    fn a_dead_tasks_block_counts_as_spent_at_its_end() {
+        let mut ledger = Ledger::default();
+        renew(&mut ledger, ask("dead", 1, 100), NOW);
+        assert_eq!(renew(&mut ledger, ask("b", 1, 100), NOW + ms(14_900)).0.amount.cost, 0);
+        assert_eq!(renew(&mut ledger, ask("b", 1, 100), NOW + secs(15)).0.amount.cost, 100);
+    }
+
+    #[test]
+    fn cheap_jobs_leave_room_for_a_costly_one_that_was_refused() {
+        let mut ledger = Ledger::default();
+        renew(&mut ledger, ask("cheap", 1, 50), NOW);
+        assert_eq!(renew(&mut ledger, ask("costly", 80, 80), NOW).0.amount.cost, 0);
+        assert_eq!(renew(&mut ledger, ask("cheap", 1, 50), NOW).0.amount.cost, 0);
+    }
+}

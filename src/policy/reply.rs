@@ -1,0 +1,76 @@
+//! What an HTTP reply means for its job.
+
+use std::time::Duration;
+
+use super::advice::Advice;
+use super::rules::{Action, Rules};
+
+/// Why an attempt failed, as far as that decides who is to blame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// No connection, 502, 503 or 504: most likely the API's.
+    Unavailable,
+    /// 401: most likely the credentials'.
+    Unauthorized,
+    /// 403: this job's, or the credentials'.
+    Forbidden,
+    /// Other 5xx, 408 or a timeout: most likely this job's, but worth another try.
+    Error,
+    /// Other 4xx: the API is up, and will never take this job.
+    Rejected,
+    /// The user's own rule or code says to try again.
+    Retry,
+    /// The user's own rule or code says to give up.
+    Hopeless,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Meaning {
+    Done,
+    Redirect,
+    Throttled(Option<Duration>),
+    Failed(Fault),
+}
+
+pub fn classify(status: u16, advice: Advice, body: &[u8], rules: &Rules) -> Meaning {
+    let throttled = Meaning::Throttled(advice.wait());
+    match (rules.decide(status, body), status) {
+        (Some(Action::Done), _) | (None, 200..300) => Meaning::Done,
+        (Some(Action::Dead), _) => Meaning::Failed(Fault::Hopeless),
+        (Some(Action::Retry), _) => Meaning::Failed(Fault::Retry),
+        (Some(Action::Throttle), _) | (None, 429) => throttled,
+        (None, 403 | 503) if advice.retry_after.is_some() || advice.exhausted => throttled,
+        (None, 300..=399) => Meaning::Redirect,
+        (None, 401) => Meaning::Failed(Fault::Unauthorized),
+        (None, 403) => Meaning::Failed(Fault::Forbidden),
+        (None, 502..=504) => Meaning::Failed(Fault::Unavailable),
+        (None, 408 | 500..) => Meaning::Failed(Fault::Error),
+        (None, _) => Meaning::Failed(Fault::Rejected),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::time::secs;
+
+    #[test]
+    fn advice_turns_only_403_and_503_into_throttles() {
+        let advice = Advice { retry_after: Some(secs(3)), ..Advice::default() };
+        for (status, plain, advised) in [
+            (204, Meaning::Done, false),
+            (307, Meaning::Redirect, false),
+            (401, Meaning::Failed(Fault::Unauthorized), false),
+            (403, Meaning::Failed(Fault::Forbidden), true),
+            (404, Meaning::Failed(Fault::Rejected), false),
+            (408, Meaning::Failed(Fault::Error), false),
+            (429, Meaning::Throttled(None), true),
+            (500, Meaning::Failed(Fault::Error), false),
+            (503, Meaning::Failed(Fault::Unavailable), true),
+        ] {
+            assert_eq!(classify(status, Advice::default(), b"", &Rules::default()), plain);
+            let expected = if advised { Meaning::Throttled(Some(secs(3))) } else { plain };
+            assert_eq!(classify(status, advice, b"", &Rules::default()), expected);
+        }
+    }
+}

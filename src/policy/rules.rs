@@ -1,0 +1,146 @@
+//! `--done-on`, `--dead-on`, `--retry-on` and `--throttle-on`.
+
+use std::cell::LazyCell;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use serde_json::Value;
+
+const FORMS: &str = "write a status (404, 5xx), a body field (/error/code=17) or both (400:/error/code=17)";
+
+/// A status, a field of the JSON body, or both.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    statuses: Option<RangeInclusive<u16>>,
+    field: Option<Field>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Field {
+    /// A JSON pointer's steps, where `*` is any element.
+    path: Vec<String>,
+    value: String,
+}
+
+impl FromStr for Rule {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Rule, &'static str> {
+        let (status, field) = match text.trim() {
+            field if field.starts_with('/') => (None, Some(field)),
+            text => {
+                text.split_once(':').map_or((Some(text), None), |(status, field)| (Some(status), Some(field)))
+            }
+        };
+        Ok(Rule {
+            statuses: status.map(|status| parse_statuses(status).ok_or(FORMS)).transpose()?,
+            field: field.map(|field| Field::parse(field).ok_or(FORMS)).transpose()?,
+        })
+    }
+}
+
+fn parse_statuses(text: &str) -> Option<RangeInclusive<u16>> {
+    let text = text.trim().to_ascii_lowercase();
+    match text.strip_suffix("xx") {
+        Some(class) => {
+            class.parse::<u16>().ok().filter(|c| (1..6).contains(c)).map(|c| c * 100..=c * 100 + 99)
+        }
+        None => text.parse().ok().filter(|status| (100..600).contains(status)).map(|status| status..=status),
+    }
+}
+
+impl Field {
+    fn parse(text: &str) -> Option<Field> {
+        let (pointer, value) = text.trim().strip_prefix('/')?.split_once('=')?;
+        let path = pointer.trim().split('/').map(|step| step.replace("~1", "/").replace("~0", "~"));
+        Some(Field { path: path.collect(), value: value.trim().into() })
+    }
+}
+
+fn holds(value: &Value, path: &[String], wanted: &str) -> bool {
+    let Some((step, rest)) = path.split_first() else {
+        return match value {
+            Value::String(text) => text == wanted,
+            other => serde_json::from_str::<Value>(wanted).is_ok_and(|wanted| wanted == *other),
+        };
+    };
+    let below = |inner: &Value| holds(inner, rest, wanted);
+    match value {
+        Value::Array(items) if step == "*" => items.iter().any(below),
+        Value::Array(items) => step.parse().ok().and_then(|index: usize| items.get(index)).is_some_and(below),
+        other => other.get(step).is_some_and(below),
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Done,
+    Dead,
+    Retry,
+    Throttle,
+}
+
+/// The most specific rule that matches decides; among equals, the one that keeps the job.
+#[derive(Clone, Debug, Default)]
+pub struct Rules(Vec<(Rule, Action)>);
+
+impl Rules {
+    pub fn new(mut rules: Vec<(Rule, Action)>) -> Rules {
+        rules.sort_by_key(|(rule, action)| {
+            let width = rule.statuses.as_ref().map_or(usize::MAX, |statuses| statuses.len());
+            (rule.field.is_none(), width, std::cmp::Reverse(*action as u8))
+        });
+        Rules(rules)
+    }
+
+    pub fn decide(&self, status: u16, body: &[u8]) -> Option<Action> {
+        let json = LazyCell::new(|| serde_json::from_slice::<Value>(body).ok());
+        let matches = |rule: &Rule| {
+            let found =
+                |field: &Field| json.as_ref().is_some_and(|json| holds(json, &field.path, &field.value));
+            rule.statuses.as_ref().is_none_or(|statuses| statuses.contains(&status))
+                && rule.field.as_ref().is_none_or(found)
+        };
+        self.0.iter().find(|(rule, _)| matches(rule)).map(|(_, action)| *action)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn rules(rules: &[(&str, Action)]) -> Rules {
+        Rules::new(rules.iter().map(|(rule, action)| (rule.parse().unwrap(), *action)).collect())
+    }
+
+    #[test]
+    fn the_most_specific_rule_decides() {
+        let rules =
+            rules(&[("4XX", Action::Retry), ("404", Action::Done), ("/e/*/code=17", Action::Throttle)]);
+        assert_eq!(rules.decide(400, b"not json"), Some(Action::Retry));
+        assert_eq!(rules.decide(404, b""), Some(Action::Done));
+        assert_eq!(rules.decide(404, br#"{"e":[{"code":1},{"code":"17"}]}"#), Some(Action::Throttle));
+        assert_eq!(rules.decide(200, br#"{"e":[{"code":17}]}"#), Some(Action::Throttle));
+        assert_eq!(rules.decide(200, br#"{"e":[{"code":170}],"code":17}"#), None);
+    }
+
+    #[test]
+    fn malformed_rules_are_refused() {
+        for text in ["", "40", "9xx", "error/code=17", "/error/code", "400:code=1"] {
+            assert_eq!(text.parse::<Rule>(), Err(FORMS), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::policy::seeded())]
+
+        #[test]
+        fn a_rule_with_a_field_never_matches_a_reply_without_a_body(text in "([0-9x]{0,6}:)?/[a/*~01=\\PC]{0,12}") {
+            if let Ok(rule) = text.parse() {
+                prop_assert_eq!(Rules::new(vec![(rule, Action::Dead)]).decide(400, b""), None);
+            }
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Pauses when the API refuses us, and finds its real limit when ours is too high.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::backoff::Backoff;
+use crate::time::{Time, secs};
+
+const UNADVISED: Backoff = Backoff { first: secs(2), longest: secs(60) };
+/// A refusal this soon after the last pause shows that the rate itself is too high.
+const REPEATED_WITHIN: Duration = secs(60);
+
+/// A rate that the API was seen to accept.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ceiling {
+    pub per_second: f64,
+    pub since: Time,
+}
+
+impl Ceiling {
+    /// As TCP CUBIC does: start a tenth under, linger at the ceiling, then probe ever faster past it.
+    pub fn at(self, now: Time, period: Duration) -> f64 {
+        let approach = (period * 2).clamp(secs(20), secs(600));
+        let progress = (now - self.since).div_duration_f64(approach) - 1.0;
+        self.per_second * (1.0 + 0.1 * progress.powi(3))
+    }
+}
+
+/// How sending stood when a request was refused.
+#[derive(Clone, Copy)]
+pub struct Conditions {
+    /// Sends a second that were allowed; infinite without a limit.
+    pub pace: f64,
+    pub period: Duration,
+    /// Whether other tasks send too, so that our own count understates the API's.
+    pub shared: bool,
+    pub under_ceiling: bool,
+}
+
+/// The sends from the end of one pause to the start of the next.
+#[derive(Default)]
+struct Cycle {
+    resumed: Time,
+    began: Time,
+    sent: u64,
+    refused: u64,
+    /// When the first refused request was sent.
+    refusal: Option<(Time, Conditions)>,
+}
+
+#[derive(Default)]
+pub struct Settling {
+    cycle: Cycle,
+    /// Pauses in a row with nothing accepted between them.
+    fruitless: u32,
+}
+
+impl Settling {
+    /// `resumed` is when the latest pause ended, whichever task called for it.
+    pub fn sent(&mut self, now: Time, resumed: Time) {
+        if self.cycle.sent == 0 || self.cycle.resumed != resumed {
+            let began = if now - resumed < secs(1) { resumed } else { now };
+            self.cycle = Cycle { resumed, began, ..Cycle::default() };
+        }
+        self.cycle.sent += 1;
+    }
+
+    pub fn accepted(&mut self, sent_at: Time) {
+        if sent_at >= self.cycle.began && self.cycle.refusal.is_none() {
+            self.fruitless = 0;
+        }
+    }
+
+    /// Returns how long everyone should pause.
+    pub fn refused(
+        &mut self,
+        sent_at: Time,
+        advice: Option<Duration>,
+        then: Conditions,
+        jitter: f64,
+    ) -> Duration {
+        if sent_at >= self.cycle.began {
+            self.cycle.refused += 1;
+            self.fruitless += u32::from(self.cycle.refusal.is_none());
+            self.cycle.refusal.get_or_insert((sent_at, then));
+        }
+        advice.filter(|wait| !wait.is_zero()).unwrap_or_else(|| UNADVISED.after(self.fruitless, jitter))
+    }
+
+    /// Call when a pause has ended: by then the refusals are in, and the rest were accepted.
+    pub fn resume(&mut self, now: Time) -> Option<Ceiling> {
+        let (refused_at, then) = self.cycle.refusal.take()?;
+        let Cycle { resumed, began, sent, refused, .. } = self.cycle;
+        self.cycle = Cycle { began: now, ..Cycle::default() };
+        let accepted = sent.saturating_sub(refused) as f64;
+        if accepted == 0.0 {
+            return None;
+        }
+        self.fruitless = 0;
+        if !then.under_ceiling && refused_at - resumed > REPEATED_WITHIN {
+            return None;
+        }
+        let (ran, period) = ((refused_at - began).as_secs_f64().max(1e-3), then.period.as_secs_f64());
+        let at_full_pace = then.pace.is_finite() && (then.shared || accepted / ran >= 0.8 * then.pace);
+        let flow = if at_full_pace { then.pace } else { accepted / ran };
+        // What the last period accepted, unless the API's own period is evidently shorter than ours.
+        let over_period = flow * ran.min(period) / period;
+        let over_cycle = flow * ran / (now - began).as_secs_f64().max(ran);
+        Some(Ceiling { per_second: over_period.max(over_cycle), since: now })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::time::ms;
+
+    const THEN: Conditions = Conditions { pace: 100.0, period: secs(1), shared: false, under_ceiling: false };
+    const START: Time = Time(1_800_000_000_000_000_000);
+
+    /// Sends at 100/s from `from` until `accepted` have passed and one is refused; then pauses a second.
+    fn cycle(settling: &mut Settling, resumed: Time, from: Time, accepted: u64) -> (Time, Option<Ceiling>) {
+        (0..=accepted).for_each(|n| settling.sent(from + ms(n * 10), resumed));
+        let refused_at = from + ms(accepted * 10);
+        let end = refused_at + settling.refused(refused_at, Some(secs(1)), THEN, 0.0);
+        (end, settling.resume(end))
+    }
+
+    #[test]
+    fn only_a_repeated_refusal_after_some_acceptance_sets_a_ceiling() {
+        let mut settling = Settling::default();
+        let (end, first) = cycle(&mut settling, Time(0), START, 30);
+        let (end, fruitless) = cycle(&mut settling, end, end, 0);
+        let (_, repeated) = cycle(&mut settling, end, end, 30);
+        assert_eq!((first, fruitless), (None, None));
+        assert_eq!(repeated.unwrap().per_second.round(), 30.0);
+    }
+
+    #[test]
+    fn without_advice_pauses_double() {
+        let mut settling = Settling::default();
+        let pauses = [0, 100, 200].map(|second| {
+            let now = START + secs(second);
+            settling.sent(now, now);
+            let pause = settling.refused(now, None, THEN, 1.0);
+            settling.resume(now + pause);
+            pause.as_secs()
+        });
+        assert_eq!(pauses, [2, 4, 8]);
+    }
+
+    #[test]
+    fn the_ceiling_is_approached_and_then_probed_past() {
+        let ceiling = Ceiling { per_second: 30.0, since: START };
+        assert_eq!(
+            [0, 20, 60].map(|second| ceiling.at(START + secs(second), secs(1)).round()),
+            [27.0, 30.0, 54.0]
+        );
+    }
+}

@@ -1,0 +1,145 @@
+//! The queue in a state file.
+//!
+//! One process drains the file at a time, so a lease needs no write: a job is ours once a cursor has
+//! passed it, and is anyone's again when the process ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use rusqlite::{Connection, params};
+
+use super::{Counts, Fate, Progress, Queue, Settlement, Traits};
+use crate::clock::Clock;
+use crate::message::Message;
+use crate::state::StateFile;
+use crate::time::{Time, ms};
+
+const POLL_WAIT: Duration = ms(50);
+const BYTES_A_RECEIVE: usize = 4 << 20;
+
+/// The last job handed out among the fresh ones, and among the returned ones by when they fell due.
+#[derive(Clone, Copy, Default)]
+struct Cursors {
+    fresh: i64,
+    returned: (i64, i64),
+}
+
+pub struct SqliteQueue {
+    state: StateFile,
+    cursors: Arc<Mutex<Cursors>>,
+    clock: Clock,
+}
+
+impl SqliteQueue {
+    pub fn new(state: StateFile, clock: Clock) -> SqliteQueue {
+        SqliteQueue { state, cursors: Arc::default(), clock }
+    }
+}
+
+fn take(db: &Connection, cursors: &mut Cursors, most: usize, now: Time) -> Result<Vec<Message>> {
+    let read = |row: &rusqlite::Row| {
+        let (due, seq, stamp): (i64, i64, String) = (row.get(0)?, row.get(1)?, row.get(3)?);
+        let message = Message::new(seq.to_string(), row.get(2)?, Some(&stamp));
+        let receive_count = message.stamp.history.failures + 1;
+        Ok(((due, seq), Message { receive_count, first_received: now, ..message }))
+    };
+    let (mut messages, mut bytes) = (Vec::new(), 0);
+    let mut keep = |messages: &mut Vec<Message>, message: Message| {
+        bytes += message.body.len();
+        messages.push(message);
+        bytes < BYTES_A_RECEIVE
+    };
+    let mut returned = db.prepare_cached(
+        "SELECT due, seq, body, stamp FROM jobs
+         WHERE outcome IS NULL AND due BETWEEN max(?1, 1) AND ?3 AND (due, seq) > (?1, ?2) ORDER BY due, seq LIMIT ?4",
+    )?;
+    for row in returned
+        .query_map(params![cursors.returned.0, cursors.returned.1, now.0 as i64, most as i64], read)?
+    {
+        let message;
+        (cursors.returned, message) = row?;
+        if !keep(&mut messages, message) {
+            return Ok(messages);
+        }
+    }
+    let mut fresh = db.prepare_cached(
+        "SELECT due, seq, body, stamp FROM jobs INDEXED BY unfinished
+         WHERE outcome IS NULL AND due = 0 AND seq > ?1 ORDER BY seq LIMIT ?2",
+    )?;
+    for row in fresh.query_map(params![cursors.fresh, (most - messages.len()) as i64], read)? {
+        let message;
+        ((_, cursors.fresh), message) = row?;
+        if !keep(&mut messages, message) {
+            break;
+        }
+    }
+    Ok(messages)
+}
+
+fn settle(db: &mut Connection, cursors: Cursors, batch: &[Settlement], now: Time) -> Result<()> {
+    let transaction = db.transaction()?;
+    let mut end =
+        transaction.prepare_cached("UPDATE jobs SET stamp = ?2, outcome = ?3, result = ?4 WHERE seq = ?1")?;
+    let mut give_back = transaction.prepare_cached("UPDATE jobs SET stamp = ?2, due = ?3 WHERE seq = ?1")?;
+    for settlement in batch {
+        let (seq, stamp) = (settlement.receipt.parse::<i64>()?, settlement.stamp.to_json());
+        match &settlement.fate {
+            Fate::Ended { ending, result } => end.execute(params![seq, stamp, ending.name(), &**result])?,
+            Fate::Returned { after } => {
+                let due = ((now + *after).0 as i64).max(cursors.returned.0 + 1);
+                give_back.execute(params![seq, stamp, due])?
+            }
+        };
+    }
+    drop((end, give_back));
+    Ok(transaction.commit()?)
+}
+
+#[async_trait]
+impl Queue for SqliteQueue {
+    fn traits(&self) -> Traits {
+        Traits { batch: 500, linger: ms(20), lease: None, poll_wait: POLL_WAIT, keeps_results: true }
+    }
+
+    async fn receive(&self, most: usize) -> Result<Vec<Message>> {
+        let (cursors, now) = (self.cursors.clone(), self.clock.now());
+        let messages = self.state.call(move |db| take(db, &mut cursors.lock(), most, now)).await?;
+        if messages.is_empty() {
+            tokio::time::sleep(POLL_WAIT).await;
+        }
+        Ok(messages)
+    }
+
+    async fn renew(&self, receipts: &[String]) -> Result<Vec<bool>> {
+        Ok(vec![true; receipts.len()])
+    }
+
+    async fn settle(&self, batch: &mut [Settlement]) -> Result<()> {
+        let (cursors, owned, now) = (self.cursors.clone(), batch.to_vec(), self.clock.now());
+        self.state.call(move |db| settle(db, *cursors.lock(), &owned, now)).await?;
+        batch.iter_mut().for_each(|settlement| settlement.progress = Progress::Settled);
+        Ok(())
+    }
+
+    async fn counts(&self) -> Result<Counts> {
+        let (Cursors { fresh, returned }, now) = (*self.cursors.lock(), self.clock.now());
+        let count = move |db: &mut Connection| {
+            let [all, leased, delayed]: [i64; 3] = db.query_row(
+                "SELECT count(*), count(*) FILTER (WHERE iif(due = 0, seq <= ?1, (due, seq) <= (?2, ?3))),
+                        count(*) FILTER (WHERE due > ?4)
+                 FROM jobs WHERE outcome IS NULL",
+                params![fresh, returned.0, returned.1, now.0 as i64],
+                |row| Ok([row.get(0)?, row.get(1)?, row.get(2)?]),
+            )?;
+            Ok(Counts {
+                visible: (all - leased - delayed).max(0) as u64,
+                leased: leased as u64,
+                delayed: delayed as u64,
+            })
+        };
+        self.state.call(count).await
+    }
+}

@@ -1,0 +1,134 @@
+//! The queue in SQS.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+use super::{Counts, Fate, Progress, Queue, Settlement, Traits};
+use crate::aws::sqs::{BATCH, Entry, Outgoing, Sqs};
+use crate::message::{Death, Message, Stamp};
+use crate::policy::backoff::Backoff;
+use crate::record::Ending;
+use crate::time::ms;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub lease: Duration,
+    pub poll_wait: Duration,
+}
+
+pub struct SqsQueue {
+    pub queue: Sqs,
+    pub dead_letters: Sqs,
+    pub settings: Settings,
+}
+
+/// What one settlement needs next.
+enum Step {
+    Bury(Outgoing),
+    Copy(Outgoing),
+    Hide(Duration),
+    Delete,
+}
+
+impl SqsQueue {
+    fn step(&self, settlement: &Settlement) -> Step {
+        let Settlement { message, stamp, fate, progress, .. } = settlement;
+        match fate {
+            _ if *progress == Progress::Copied => Step::Delete,
+            Fate::Ended { ending: Ending::Done, .. } => Step::Delete,
+            Fate::Ended { ending: Ending::Dead, .. } => {
+                let dead = stamp.dead.clone().map(|death| Death { reply: None, ..death });
+                let stamps = [Some(stamp.clone()), Some(Stamp { dead, ..stamp.clone() }), None];
+                let mut letters =
+                    stamps.iter().map(|stamp| Outgoing::copy(message, stamp.as_ref(), Duration::ZERO));
+                // If not even the bare message fits, the queue's own redrive policy moves it in the end.
+                letters
+                    .find(|letter| self.dead_letters.fits(letter))
+                    .map_or(Step::Hide(Backoff::LONGEST_FOR_JOBS), Step::Bury)
+            }
+            Fate::Returned { after } => {
+                // Every receive counts toward the redrive policy, and a copy starts again from none.
+                let worn = self.queue.max_receives.is_some_and(|most| message.receive_count * 2 >= most);
+                let changed = *stamp != message.stamp || !after.is_zero();
+                let copy = (worn || changed).then(|| Outgoing::copy(message, Some(stamp), *after));
+                copy.filter(|copy| self.queue.fits(copy)).map_or(Step::Hide(*after), Step::Copy)
+            }
+        }
+    }
+}
+
+/// Moves each of `indices` on to `progress` unless its entry must be tried again.
+fn record(
+    batch: &mut [Settlement],
+    indices: &[usize],
+    entries: Result<Vec<Entry>>,
+    progress: Progress,
+) -> Result<()> {
+    let mut outcome = Ok(());
+    for (index, entry) in indices.iter().zip(entries?) {
+        match entry {
+            Entry::Done => batch[*index].progress = progress,
+            // The receipt is spent, so the message is no longer ours to settle.
+            Entry::Refused(cause) if progress == Progress::Settled => {
+                tracing::warn!("a job's lease was lost, so it may run again: {cause}");
+                batch[*index].progress = progress;
+            }
+            failed => outcome = failed.into_result(),
+        }
+    }
+    outcome
+}
+
+#[async_trait]
+impl Queue for SqsQueue {
+    fn traits(&self) -> Traits {
+        let Settings { lease, poll_wait } = self.settings;
+        Traits { batch: BATCH, linger: ms(300), lease: Some(lease), poll_wait, keeps_results: false }
+    }
+
+    async fn receive(&self, most: usize) -> Result<Vec<Message>> {
+        self.queue.receive(most, self.settings.poll_wait, self.settings.lease).await
+    }
+
+    async fn renew(&self, receipts: &[String]) -> Result<Vec<bool>> {
+        let changes: Vec<_> =
+            receipts.iter().map(|receipt| (receipt.as_str(), self.settings.lease)).collect();
+        Ok(self.queue.hide(&changes).await?.iter().map(|entry| *entry == Entry::Done).collect())
+    }
+
+    async fn settle(&self, batch: &mut [Settlement]) -> Result<()> {
+        let (mut buried, mut copied, mut hidden) = (Vec::new(), Vec::new(), Vec::new());
+        let mut deleted = Vec::new();
+        for (index, settlement) in batch.iter().enumerate() {
+            match self.step(settlement) {
+                Step::Bury(letter) => buried.push((index, letter)),
+                Step::Copy(copy) => copied.push((index, copy)),
+                Step::Hide(delay) => hidden.push((index, delay)),
+                Step::Delete => deleted.push(index),
+            }
+        }
+
+        // The copy goes first, so that a crash in between repeats the job instead of losing it.
+        let mut outcome = Ok(());
+        for (queue, sends) in [(&self.dead_letters, buried), (&self.queue, copied)] {
+            let (indices, messages): (Vec<_>, Vec<_>) = sends.into_iter().unzip();
+            outcome = outcome.and(record(batch, &indices, Ok(queue.send(&messages).await), Progress::Copied));
+            deleted.extend(indices.iter().filter(|index| batch[**index].progress == Progress::Copied));
+        }
+        let receipts: Vec<_> = deleted.iter().map(|index| batch[*index].receipt.as_str()).collect();
+        let entries = self.queue.delete(&receipts).await;
+        outcome = outcome.and(record(batch, &deleted, entries, Progress::Settled));
+
+        let changes: Vec<_> =
+            hidden.iter().map(|(index, delay)| (batch[*index].receipt.as_str(), *delay)).collect();
+        let entries = self.queue.hide(&changes).await;
+        let hidden: Vec<_> = hidden.into_iter().map(|(index, _)| index).collect();
+        outcome.and(record(batch, &hidden, entries, Progress::Settled))
+    }
+
+    async fn counts(&self) -> Result<Counts> {
+        self.queue.counts().await.map(Counts::from)
+    }
+}

@@ -1,0 +1,83 @@
+//! A job's result, as it is written and read back. A stored format: see docs/formats.md.
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::text::json_line;
+
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Ending {
+    Done,
+    Dead,
+}
+
+impl Ending {
+    pub fn name(self) -> &'static str {
+        match self {
+            Ending::Done => "done",
+            Ending::Dead => "dead",
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub id: String,
+    pub outcome: Ending,
+    pub status: Option<u16>,
+    pub attempts: u32,
+    pub duration_ms: u64,
+    pub body: Option<Box<RawValue>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub truncated: bool,
+    pub error: Option<String>,
+    pub meta: Option<Box<RawValue>>,
+    pub batch: Option<String>,
+    /// Tells a repeat of this job from another job with the same id.
+    pub key: String,
+    pub finished_at: String,
+    pub v: u32,
+}
+
+impl Record {
+    pub fn parse(line: &str) -> Result<Record> {
+        let record: Record = serde_json::from_str(line).context("not a result")?;
+        ensure!(record.v == VERSION, "the result has version {}\nhint: upgrade drainer", record.v);
+        Ok(record)
+    }
+
+    /// Without a line end.
+    pub fn to_line(&self) -> String {
+        json_line(&serde_json::to_string(self).expect("a result is JSON")).into_owned()
+    }
+}
+
+/// `text` as it is if it is JSON, and else as a JSON string.
+pub fn json_or_string(text: &str) -> Box<RawValue> {
+    serde_json::from_str(text).unwrap_or_else(|_| json_string(text))
+}
+
+pub fn json_string(text: &str) -> Box<RawValue> {
+    serde_json::value::to_raw_value(text).expect("a string is JSON")
+}
+
+/// A JSON string's text, or any other value's JSON.
+pub fn plain_text(value: &RawValue) -> String {
+    serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_results_open_whole() {
+        for line in include_str!("../tests/fixtures/v1/results.jsonl").lines() {
+            assert_eq!(Record::parse(line).unwrap().to_line(), line);
+        }
+    }
+}

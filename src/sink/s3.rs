@@ -1,0 +1,42 @@
+//! Results as objects in S3, a batch of lines in each.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+use super::{Sink, joined};
+use crate::aws::s3::Folder;
+use crate::clock::Clock;
+use crate::message::nonce;
+use crate::time::secs;
+
+pub const EXTENSION: &str = ".jsonl";
+
+pub struct S3Sink {
+    folder: Folder,
+    clock: Clock,
+}
+
+impl S3Sink {
+    /// Writes an empty marker, so that a missing bucket or permission is found before any job has run.
+    pub async fn open(folder: Folder, clock: Clock) -> Result<S3Sink> {
+        folder.put(".drainer", Vec::new()).await?;
+        Ok(S3Sink { folder, clock })
+    }
+}
+
+#[async_trait]
+impl Sink for S3Sink {
+    fn linger(&self) -> Duration {
+        // A write costs as much as twelve SQS calls, and a crash repeats whatever is waiting.
+        secs(2)
+    }
+
+    async fn write(&self, lines: &[Arc<str>]) -> Result<()> {
+        // Names sort by time, in a folder a day: 2026-01-31/093000Z-NONCE.jsonl.
+        let time = self.clock.now().rfc3339().replace('T', "/").replace(':', "");
+        self.folder.put(&format!("{time}-{}{EXTENSION}", nonce()), joined(lines)).await
+    }
+}

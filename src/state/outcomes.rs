@@ -1,0 +1,86 @@
+//! What became of a state file's jobs.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rusqlite::{Connection, params};
+
+use super::StateFile;
+use crate::message::Message;
+use crate::meter::Tally;
+
+/// How much is read at a time.
+const PAGE: i64 = 64;
+const PAGE_BYTES: usize = 1 << 20;
+
+impl StateFile {
+    /// How many jobs there are and how many have ended, in all or in one batch.
+    pub async fn tally(&self, batch: Option<String>) -> Result<(u64, Tally)> {
+        self.call(move |db| {
+            let (all, done, dead): (i64, i64, i64) = db.query_row(
+                "SELECT count(*), count(*) FILTER (WHERE outcome = 'done'), count(*) FILTER (WHERE outcome = 'dead')
+                 FROM jobs WHERE listed AND (?1 IS NULL OR stamp ->> 'batch' = ?1)",
+                [batch],
+                |row| row.try_into(),
+            )?;
+            Ok((all as u64, Tally { done: done as u64, dead: dead as u64 }))
+        })
+        .await
+    }
+
+    /// The next results in the input's order, and the place to go on from. The first place is 0.
+    pub async fn results(&self, after: i64) -> Result<Option<(i64, Vec<Arc<str>>)>> {
+        self.call(move |db| {
+            let mut select = db.prepare(
+                "SELECT seq, result FROM jobs WHERE seq > ?1 AND listed AND result NOT NULL ORDER BY seq",
+            )?;
+            let (mut rows, mut lines, mut last, mut bytes) = (select.query([after])?, Vec::new(), None, 0);
+            while bytes < PAGE_BYTES
+                && let Some(row) = rows.next()?
+            {
+                let line = row.get_ref(1)?.as_str()?;
+                (last, bytes) = (Some(row.get(0)?), bytes + line.len());
+                lines.push(line.into());
+            }
+            Ok(last.map(|last| (last, lines)))
+        })
+        .await
+    }
+
+    pub fn dead_letters(&self, mut each: impl FnMut(&Message) -> Result<()>) -> Result<()> {
+        self.with(|db| each_dead(db, |_, letter| each(letter)))
+    }
+
+    /// Gives the dead jobs that are `chosen` fresh attempts, all of them or none. Returns how many.
+    pub fn revive(&self, chosen: impl Fn(&Message) -> bool, with_new_keys: bool) -> Result<u64> {
+        self.with(|db| {
+            let (transaction, mut revived) = (db.transaction()?, 0);
+            each_dead(&transaction, |seq, letter| {
+                if chosen(letter) {
+                    let revive =
+                        "UPDATE jobs SET stamp = ?2, due = 0, outcome = NULL, result = NULL WHERE seq = ?1";
+                    let stamp = letter.stamp.revived(with_new_keys).to_json();
+                    revived += transaction.prepare_cached(revive)?.execute(params![seq, stamp])? as u64;
+                }
+                Ok(())
+            })?;
+            transaction.commit()?;
+            Ok(revived)
+        })
+    }
+}
+
+/// A page at a time, so that `each` may change the rows.
+fn each_dead(db: &Connection, mut each: impl FnMut(i64, &Message) -> Result<()>) -> Result<()> {
+    let select = "SELECT seq, body, stamp FROM jobs WHERE listed AND outcome = 'dead' AND seq > ?1 ORDER BY seq LIMIT ?2";
+    let (mut select, mut after) = (db.prepare(select)?, 0);
+    loop {
+        let page: Vec<(i64, String, String)> =
+            select.query_map([after, PAGE], |row| row.try_into())?.collect::<Result<_, _>>()?;
+        let Some((last, ..)) = page.last() else { return Ok(()) };
+        after = *last;
+        for (seq, body, stamp) in page {
+            each(seq, &Message::new(seq.to_string(), body, Some(&stamp)))?;
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! One typed document, and the compare-and-swap loop that edits it.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Item, Store, Swap};
+use crate::error::{Transient, is_transient};
+use crate::policy::backoff::Backoff;
+use crate::time::Time;
+
+const TRIES: u32 = 5;
+
+/// Marks an edit that others kept getting ahead of, and that was therefore certainly not applied.
+#[derive(Debug)]
+pub struct Contended;
+
+impl fmt::Display for Contended {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("cannot update the table")
+    }
+}
+
+pub struct Document<T> {
+    store: Arc<dyn Store>,
+    key: String,
+    expires: Option<Time>,
+    /// As last seen, so that an edit nobody contends costs one call.
+    item: Item,
+    calls: u32,
+    content: PhantomData<T>,
+}
+
+impl<T: Serialize + DeserializeOwned + Default + Clone + PartialEq> Document<T> {
+    pub fn new(store: Arc<dyn Store>, key: String) -> Document<T> {
+        Document { store, key, expires: None, item: Item::default(), calls: 0, content: PhantomData }
+    }
+
+    pub fn expiring(self, at: Time) -> Document<T> {
+        Document { expires: Some(at), ..self }
+    }
+
+    pub fn item(&self) -> &Item {
+        &self.item
+    }
+
+    /// The calls made since this was last asked.
+    pub fn take_calls(&mut self) -> u32 {
+        std::mem::take(&mut self.calls)
+    }
+
+    pub async fn read(&mut self) -> Result<T> {
+        self.calls += 1;
+        self.item = self.store.read(slice::from_ref(&self.key)).await?.pop().unwrap_or_default();
+        self.parse()
+    }
+
+    /// Applies `change` to the latest content, more than once if others write meanwhile.
+    pub async fn edit<R>(&mut self, mut change: impl FnMut(&mut T) -> R) -> Result<R> {
+        for tries in 0..TRIES {
+            let before = self.parse()?;
+            let mut after = before.clone();
+            let outcome = change(&mut after);
+            if after == before && tries > 0 {
+                return Ok(outcome);
+            }
+            if after == before {
+                self.read().await?;
+                continue;
+            }
+            let (expected, revision) = (self.item.revision, fastrand::u64(..1 << 53));
+            let swap =
+                Swap { expected, revision, doc: serde_json::to_string(&after)?, expires: self.expires };
+            self.calls += 1;
+            let written = self.store.swap(&self.key, swap).await?;
+            self.item = written.item;
+            if written.applied {
+                return Ok(outcome);
+            }
+        }
+        Err(Transient(format!("other tasks keep changing `{}`", self.key))).context(Contended)
+    }
+
+    /// Edits, trying again for a few seconds if the store fails. `change` must be safe to apply twice.
+    pub async fn insist(&mut self, change: impl Fn(&mut T)) -> Result<()> {
+        for tries in 1..TRIES {
+            match self.edit(&change).await {
+                Err(error) if is_transient(&error) => {
+                    tokio::time::sleep(Backoff::PLUMBING.after(tries, fastrand::f64())).await
+                }
+                outcome => return outcome,
+            }
+        }
+        self.edit(&change).await
+    }
+
+    fn parse(&self) -> Result<T> {
+        self.item.parse().with_context(|| format!("the stored item `{}` is unreadable", self.key))
+    }
+}

@@ -1,0 +1,87 @@
+//! Small documents that outlive a process or are shared by a fleet, changed by compare-and-swap.
+
+mod document;
+pub mod memory;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde::de::DeserializeOwned;
+
+pub use self::document::{Contended, Document};
+use crate::policy::booking::{Advance, Timeline};
+use crate::time::Time;
+
+/// A missing item reads as the default.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Item {
+    /// Changes with the document. Random, so that an emptied store cannot repeat one.
+    pub revision: Option<u64>,
+    pub doc: Option<String>,
+    pub timeline: Timeline,
+}
+
+impl Item {
+    pub fn parse<T: DeserializeOwned + Default>(&self) -> Result<T> {
+        Ok(self.doc.as_deref().map(serde_json::from_str).transpose()?.unwrap_or_default())
+    }
+}
+
+/// Replaces a document if its revision is still `expected`.
+#[derive(Clone, Debug)]
+pub struct Swap {
+    pub expected: Option<u64>,
+    pub revision: u64,
+    pub doc: String,
+    pub expires: Option<Time>,
+}
+
+/// The item after a conditional write, whether or not its condition held.
+#[derive(Debug)]
+pub struct Written {
+    pub applied: bool,
+    pub item: Item,
+}
+
+/// After an error a write may or may not have been applied.
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// In the order of `keys`, and never stale.
+    async fn read(&self, keys: &[String]) -> Result<Vec<Item>>;
+    async fn swap(&self, key: &str, swap: Swap) -> Result<Written>;
+}
+
+/// A store that a fleet can book slots in.
+#[async_trait]
+pub trait Table: Store {
+    async fn advance(&self, key: &str, advance: &Advance) -> Result<Written>;
+}
+
+/// The names of items. A stored format: see docs/formats.md.
+pub mod keys {
+    /// Tasks spread their reports over this many items, so that none is written too often.
+    pub const SHARDS: usize = 16;
+
+    pub fn pace(budget: &str) -> String {
+        format!("pace#{budget}")
+    }
+
+    pub fn quota(budget: &str) -> String {
+        format!("quota#{budget}")
+    }
+
+    pub fn in_flight(budget: &str) -> String {
+        format!("in-flight#{budget}")
+    }
+
+    pub fn scaler(queue: &str) -> String {
+        format!("scaler#{queue}")
+    }
+
+    pub fn tasks(queue: &str, shard: usize) -> String {
+        format!("tasks#{queue}#{shard}")
+    }
+
+    pub fn batch(queue: &str, batch: &str, shard: usize) -> String {
+        format!("batch#{queue}#{batch}#{shard}")
+    }
+}

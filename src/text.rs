@@ -1,0 +1,116 @@
+//! Numbers and other people's text, made fit to show.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::path::Path;
+use std::time::Duration;
+
+/// `text` with anything that could move a terminal's cursor or reorder a line spelled out.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || reorders(c) {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// At most `most` characters of `text`, printable, with an ellipsis if it was cut.
+pub fn excerpt(text: &str, most: usize) -> String {
+    match text.char_indices().nth(most) {
+        Some((end, _)) => printable(&text[..end]) + "…",
+        None => printable(text),
+    }
+}
+
+pub fn shown(path: &Path) -> String {
+    printable(&path.to_string_lossy())
+}
+
+/// `word` as a shell would need it, for a command that someone may paste.
+pub fn quoted(word: &str) -> String {
+    printable(&shlex::try_quote(word).unwrap_or_default())
+}
+
+/// `text` as a cell that no spreadsheet takes for a formula, and no terminal obeys.
+pub fn spreadsheet_cell(text: &str) -> String {
+    let text =
+        text.split('\n').map(|line| printable(line.trim_end_matches('\r'))).collect::<Vec<_>>().join("\n");
+    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
+}
+
+/// The same JSON value on one line, without raw characters that a terminal obeys or SQS refuses.
+pub fn json_line(json: &str) -> Cow<'_, str> {
+    let awkward = |c: char| c.is_control() || reorders(c) || matches!(c, '\u{fffe}' | '\u{ffff}');
+    if !json.contains(awkward) {
+        return json.into();
+    }
+    let mut line = String::with_capacity(json.len());
+    for c in json.chars() {
+        match c {
+            // In valid JSON these three stand only between values, and the rest only in strings.
+            '\n' | '\r' | '\t' => {}
+            c if awkward(c) => _ = write!(line, "\\u{:04x}", u32::from(c)),
+            c => line.push(c),
+        }
+    }
+    line.into()
+}
+
+fn reorders(c: char) -> bool {
+    matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `12,345`.
+pub fn count(number: u64) -> String {
+    indicatif::HumanCount(number).to_string()
+}
+
+/// `1 job`, `12,345 jobs`.
+pub fn plural(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+/// The two largest units: `1h 5m`, `42s`.
+pub fn span(duration: Duration) -> String {
+    match duration.as_secs() {
+        0 => format!("{}ms", duration.as_millis()),
+        s @ 1..60 => format!("{s}s"),
+        s @ 60..3600 => format!("{}m {}s", s / 60, s % 60).replace(" 0s", ""),
+        s @ 3600..86_400 => format!("{}h {}m", s / 3600, s % 3600 / 60).replace(" 0m", ""),
+        s => format!("{}d {}h", s / 86_400, s % 86_400 / 3600).replace(" 0h", ""),
+    }
+}
+
+/// A flow in the unit that keeps it at one or more: `29.4/s`, `12/m`.
+pub fn flow(per_second: f64) -> String {
+    let units = [(1.0, "s"), (60.0, "m"), (3600.0, "h"), (86_400.0, "d")];
+    let (scale, unit) = units.into_iter().find(|(scale, _)| per_second * scale >= 0.95).unwrap_or(units[0]);
+    let shown = format!("{:.1}", per_second * scale);
+    format!("{}/{unit}", shown.trim_end_matches(".0"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_stay_text() {
+        assert_eq!(printable("a\x1b[2J\u{9b}\n愛"), "a\\u{1b}[2J\\u{9b}\\n愛");
+        assert_eq!(excerpt("愛してる", 2), "愛し…");
+    }
+
+    #[test]
+    fn a_json_line_keeps_its_value() {
+        let json = "{\n\t\"a\": \"\u{9b}\u{ffff}\\n\",\r\n\"n\": 1.10}";
+        assert_eq!(json_line(json), r#"{"a": "\u009b\uffff\n","n": 1.10}"#);
+    }
+
+    #[test]
+    fn flows_pick_a_readable_unit() {
+        assert_eq!([29.43, 0.2, 1.0 / 3600.0, 0.0].map(flow), ["29.4/s", "12/m", "1/h", "0/s"]);
+    }
+}

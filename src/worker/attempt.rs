@@ -1,0 +1,193 @@
+//! A job's way from its permit to its outcome.
+
+use std::panic::AssertUnwindSafe;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+
+use super::Worker;
+use super::hand::Held;
+use crate::event::Event;
+use crate::handler::{Hop, Output, Reply, Verdict};
+use crate::limiter::Signal;
+use crate::message::Death;
+use crate::policy::breaker::Seq;
+use crate::policy::judge::{Case, Ruling, Ticket};
+use crate::policy::reply::Fault;
+use crate::queue::{Fate, Settlement};
+use crate::record::{self, Ending, Record, json_or_string, json_string};
+use crate::text::{excerpt, span};
+use crate::time::{Time, secs};
+
+/// A wait this short is spent in hand, where it costs no call to the queue.
+const SHORT_WAIT: Duration = secs(20);
+const MOST_WAITING: usize = 1000;
+/// A job that has gone round in hand for this long goes back, so that its progress is stored.
+const KEPT_FOR: Duration = secs(1800);
+/// How much of the last reply a dead letter carries.
+const REPLY_IN_LETTER: usize = 500;
+
+pub struct Running {
+    pub job: Held,
+    pub ticket: Ticket,
+}
+
+/// A job whose failure awaits a ruling.
+pub struct Failed {
+    job: Held,
+    cause: String,
+    output: Output,
+    took: Duration,
+}
+
+impl Worker {
+    /// Uses the permit that was just granted.
+    pub(super) fn start(&mut self, now: Time) {
+        let Some(job) = self.hand.take_next() else { return };
+        let ticket = self.judge.sent(now);
+        if self.leases.has_lapsed(&job.attempt.message.id, now) {
+            self.judge.inconclusive(ticket);
+            self.parts.limiter.replied(now, Signal::Unanswered);
+            return self.let_go(&job.attempt.message.id);
+        }
+        self.parts.meter.emit(Event::Sent);
+        let (handler, attempt, timeout) =
+            (self.parts.handler.clone(), job.attempt.clone(), self.settings.timeout);
+        self.attempts.spawn(async move {
+            let reply = match tokio::time::timeout(
+                timeout,
+                AssertUnwindSafe(handler.attempt(&attempt)).catch_unwind(),
+            )
+            .await
+            {
+                Ok(Ok(reply)) => reply,
+                Ok(Err(_)) => Verdict::failed(Fault::Retry, "the handler panicked").into(),
+                Err(_) => Verdict::failed(Fault::Error, format!("timed out after {}", span(timeout))).into(),
+            };
+            (ticket.seq, reply)
+        });
+        self.running.insert(ticket.seq, Running { job, ticket });
+        (self.started_at, self.fetched_for_probe) = (now, false);
+    }
+
+    pub(super) fn conclude(&mut self, seq: Seq, Reply { verdict, output, rest }: Reply, now: Time) {
+        let Some(Running { mut job, ticket }) = self.running.remove(&seq) else { return };
+        let took = now - ticket.sent_at;
+        self.parts.meter.emit(Event::Replied { took });
+        let signal = match &verdict {
+            Verdict::Throttled { advice, cause } => Signal::Throttled { advice: *advice, cause },
+            _ => Signal::Admitted { rest },
+        };
+        self.parts.limiter.replied(ticket.sent_at, signal);
+        match verdict {
+            Verdict::Done => {
+                self.judge.succeeded(ticket);
+                job.attempt.stamp.history.attempts += 1;
+                self.end(job, None, output, took, now);
+            }
+            Verdict::Again(hop) => {
+                self.judge.inconclusive(ticket);
+                job.attempt.hop = hop;
+                self.hand.push_front(job);
+            }
+            Verdict::Pending { poll, after } => {
+                self.judge.succeeded(ticket);
+                job.attempt.hop = Hop::default();
+                // The queue learns of the operation at once, so that a crash does not submit it again.
+                match job.attempt.stamp.poll.replace(poll) {
+                    None => self.give_back(job, now + after, now),
+                    Some(_) => self.defer(job, now + after, now),
+                }
+            }
+            Verdict::Throttled { cause, .. } => {
+                if self.judge.throttled(&mut job.attempt.stamp.history, now) {
+                    let cause = format!("{cause}, again and again while other jobs passed");
+                    return self.fail(ticket, Fault::Retry, Failed { job, cause, output, took }, now);
+                }
+                self.judge.inconclusive(ticket);
+                // To the back, so that others show whether it is this job that is refused.
+                self.hand.push_back(job, now);
+            }
+            Verdict::Failed { fault, cause } => {
+                self.fail(ticket, fault, Failed { job, cause, output, took }, now)
+            }
+        }
+    }
+
+    fn fail(&mut self, ticket: Ticket, fault: Fault, mut failed: Failed, now: Time) {
+        let (attempt, cause) = (&mut failed.job.attempt, failed.cause.clone());
+        let case = Case { fault, cause: &cause, job: failed.job.number, history: attempt.stamp.history };
+        attempt.hop = Hop::default();
+        attempt.stamp.history.failures = case.history.failures.saturating_add(1);
+        attempt.stamp.history.failed_at = Some(now);
+        self.judge.failed(ticket, &case, failed, now);
+    }
+
+    pub(super) fn apply_rulings(&mut self, now: Time) {
+        while let Some((Failed { mut job, cause, output, took }, ruling)) = self.judge.next_ruling() {
+            let history = &mut job.attempt.stamp.history;
+            history.attempts = history.attempts.saturating_add(u32::from(ruling != Ruling::Free));
+            if ruling == Ruling::Dead
+                || (ruling == Ruling::Charge && history.attempts >= self.settings.max_attempts)
+            {
+                self.end(job, Some(cause), output, took, now);
+                continue;
+            }
+            let after = self.settings.backoff.after(history.failures, fastrand::f64());
+            let due = history.failed_at.unwrap_or(now) + after;
+            self.parts.meter.emit(Event::Retrying { id: &job.attempt.id, cause: &cause, after });
+            self.defer(job, due, now);
+        }
+    }
+
+    fn defer(&mut self, job: Held, due: Time, now: Time) {
+        if due - now <= SHORT_WAIT && self.hand.waiting() < MOST_WAITING && now - job.received_at < KEPT_FOR {
+            self.hand.wait(job, due);
+        } else {
+            self.give_back(job, due, now);
+        }
+    }
+
+    pub(super) fn give_back(&mut self, Held { attempt, .. }: Held, due: Time, now: Time) {
+        self.outbox
+            .push(Settlement::new(attempt.message, attempt.stamp, Fate::Returned { after: due - now }), now);
+    }
+
+    /// The job is done, or dead of `error`.
+    pub(super) fn end(
+        &mut self,
+        job: Held,
+        error: Option<String>,
+        output: Output,
+        took: Duration,
+        now: Time,
+    ) {
+        let (Held { mut attempt, meta, .. }, Output { status, body, truncated }) = (job, output);
+        self.parts.meter.emit(Event::Ended { id: &attempt.id, error: error.as_deref() });
+        let ending = if error.is_some() { Ending::Dead } else { Ending::Done };
+        attempt.stamp.dead = error.clone().map(|reason| Death {
+            reason,
+            status,
+            reply: body.as_deref().map(|body| excerpt(body, REPLY_IN_LETTER)),
+        });
+        let record = || Record {
+            id: attempt.id,
+            outcome: ending,
+            status,
+            attempts: attempt.stamp.history.attempts,
+            duration_ms: took.as_millis() as u64,
+            body: body.map(|body| if truncated { json_string(&body) } else { json_or_string(&body) }),
+            truncated,
+            error,
+            meta,
+            batch: attempt.stamp.batch.clone(),
+            key: attempt.stamp.key.clone(),
+            finished_at: now.rfc3339(),
+            v: record::VERSION,
+        };
+        let is_kept = self.parts.sink.is_some() || self.traits.keeps_results;
+        let result = if is_kept { record().to_line().into() } else { Default::default() };
+        self.outbox
+            .push(Settlement::new(attempt.message, attempt.stamp, Fate::Ended { ending, result }), now);
+    }
+}
