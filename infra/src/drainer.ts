@@ -1,0 +1,106 @@
+import {
+  CfnOutput,
+  Duration,
+  RemovalPolicy,
+  Stack,
+  Tags,
+  Validations,
+  aws_iam as iam,
+  aws_logs as logs,
+  type aws_cloudwatch as cloudwatch,
+  type aws_ecs as ecs,
+  type aws_s3 as s3,
+  type aws_sns as sns,
+  type aws_sqs as sqs,
+} from 'aws-cdk-lib';
+import { Construct } from 'constructs';
+import { operatorStatements, producerStatements, type Resources } from './access';
+import { Alarms } from './alarms';
+import { createCluster, servicePath } from './cluster';
+import { createDashboard } from './dashboard';
+import { createVpc } from './network';
+import type { DrainerProps } from './props';
+import { createService } from './service';
+import { createBucket, createQueues, createTable, resultsUri } from './storage';
+import { createTaskDefinition } from './task';
+import { problems } from './validate';
+import { Wake } from './wake';
+
+/** A queue, and a Fargate service that drains it at the API's rate limit and scales to zero. */
+export class Drainer extends Construct {
+  readonly queue: sqs.IQueue;
+  readonly deadLetterQueue: sqs.IQueue;
+  readonly resultsBucket: s3.IBucket;
+  /** Use `connections` to let tasks reach a private API, and `taskDefinition.taskRole` to grant them more. */
+  readonly service: ecs.FargateService;
+  readonly logGroup: logs.ILogGroup;
+  readonly dashboard: cloudwatch.Dashboard;
+  /** Has no subscriber until you add one. */
+  readonly alarmTopic: sns.ITopic;
+  /** Attach to whoever runs `drainer enqueue`. */
+  readonly producerPolicy: iam.ManagedPolicy;
+  /** Attach to whoever runs the other commands. */
+  readonly operatorPolicy: iam.ManagedPolicy;
+
+  constructor(scope: Construct, id: string, props: DrainerProps) {
+    super(scope, id);
+    const found = problems(props);
+    if (found.length > 0) throw new Error(`${this.node.path}: ${found.join('; ')}`);
+
+    const { queue, deadLetterQueue } = props;
+    const resources: Resources = {
+      ...(queue && deadLetterQueue ? { queue, deadLetterQueue } : createQueues(this, props.queueName)),
+      table: createTable(this),
+      bucket: createBucket(this),
+      cluster: createCluster(this, props.vpc ?? createVpc(this)),
+    };
+    this.queue = resources.queue;
+    this.deadLetterQueue = resources.deadLetterQueue;
+    this.resultsBucket = resources.bucket;
+    this.tagQueue(resources, queue !== undefined);
+
+    this.logGroup = new logs.LogGroup(this, 'Logs', {
+      retention: props.logRetention ?? logs.RetentionDays.ONE_MONTH,
+      // When a first deploy rolls back, these say why.
+      removalPolicy: RemovalPolicy.RETAIN,
+    });
+    const task = createTaskDefinition(this, props, resources, this.logGroup);
+    this.service = createService(this, props, resources.cluster, task);
+    new Wake(this, 'Wake', resources, this.logGroup);
+
+    const alarms = new Alarms(this, 'Alarm', resources, props.deadline ?? Duration.hours(6));
+    this.alarmTopic = alarms.topic;
+    this.dashboard = createDashboard(this, resources, alarms.all);
+
+    this.producerPolicy = new iam.ManagedPolicy(this, 'Producer', {
+      description: 'Send jobs with drainer enqueue',
+      statements: producerStatements(resources),
+    });
+    this.operatorPolicy = new iam.ManagedPolicy(this, 'Operator', {
+      description: 'Send jobs, steer the drainer, and read its results and dead letters',
+      statements: operatorStatements(resources),
+    });
+    Validations.of(this.operatorPolicy).acknowledge({
+      id: 'AwsSolutions-IAM5',
+      reason: "Result keys are not known in advance. The wildcard covers one prefix of this stack's bucket.",
+    });
+  }
+
+  /** The tags let every command find the rest from `--queue` alone. */
+  private tagQueue({ queue, table, cluster, bucket }: Resources, existing: boolean): void {
+    const tags = Object.entries({
+      'drainer:table': table.tableName,
+      'drainer:service': servicePath(cluster),
+      'drainer:results': resultsUri(bucket),
+    });
+    if (!existing) {
+      for (const [key, value] of tags) Tags.of(queue).add(key, value);
+      return;
+    }
+    const pairs = tags.map((tag) => tag.join('=')).join(',');
+    new CfnOutput(this, 'TagQueueCommand', {
+      description: 'Run this once: CloudFormation cannot tag a queue that it does not own',
+      value: `aws sqs tag-queue --region ${Stack.of(this).region} --queue-url ${queue.queueUrl} --tags ${pairs}`,
+    });
+  }
+}

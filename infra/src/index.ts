@@ -1,0 +1,2 @@
+export { Drainer } from './drainer';
+export type { DrainerProps, Sidecar } from './props';

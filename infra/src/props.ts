@@ -1,0 +1,53 @@
+import type { Duration, aws_ec2 as ec2, aws_ecs as ecs, aws_logs as logs, aws_sqs as sqs } from 'aws-cdk-lib';
+
+/** An app of yours that runs beside each worker and is sent each message, as with `--forward`. */
+export interface Sidecar {
+  /** Where the app listens, such as `http://127.0.0.1:8080/jobs`. */
+  readonly url: string;
+  /** With a `healthCheck`, the worker starts only once it passes. */
+  readonly container: ecs.ContainerDefinitionOptions;
+}
+
+export interface DrainerProps {
+  /** Built from this project's Dockerfile, or on top of it. */
+  readonly image: ecs.ContainerImage;
+  /** The API's limit for the whole fleet, such as `10/s`, or `unlimited`. */
+  readonly rate: string;
+  /** What jobs are requests to. Leave it out with a `sidecar`, or an image that sets `DRAINER_EXEC`. */
+  readonly baseUrl?: string;
+  readonly sidecar?: Sidecar;
+  /** Any other `DRAINER_*` setting, and variables for an `--exec` program. */
+  readonly environment?: Readonly<Record<string, string>>;
+  /** Variables that ECS reads from Secrets Manager or Parameter Store when a task starts. */
+  readonly secrets?: Readonly<Record<string, ecs.Secret>>;
+
+  /** Equal to `maxTasks` for a fixed fleet. @default 0 */
+  readonly minTasks?: number;
+  /** @default 10 */
+  readonly maxTasks?: number;
+  /** Of each task, in 1,024ths of a vCPU. @default 256 */
+  readonly cpu?: number;
+  /** Of each task. @default 512 */
+  readonly memoryMiB?: number;
+  /** Must match the image. @default X86_64 */
+  readonly architecture?: ecs.CpuArchitecture;
+  /** Use Fargate Spot. An interruption repeats the jobs that outlast `--grace`. @default false */
+  readonly spot?: boolean;
+
+  /** The name of the new queue. @default generated */
+  readonly queueName?: string;
+  /** An existing standard queue to drain. Needs `deadLetterQueue`. @default a new one */
+  readonly queue?: sqs.IQueue;
+  /** The redrive target of `queue`. */
+  readonly deadLetterQueue?: sqs.IQueue;
+
+  /** @default a new one, with public subnets and no NAT gateway */
+  readonly vpc?: ec2.IVpc;
+  /** Subnets of `vpc`. Tasks get public addresses only in public ones. @default private, if it has any */
+  readonly vpcSubnets?: ec2.SubnetSelection;
+
+  /** How long a job may wait. An alarm fires when the oldest has used 80% of it. @default 6 hours */
+  readonly deadline?: Duration;
+  /** @default one month */
+  readonly logRetention?: logs.RetentionDays;
+}

@@ -1,0 +1,91 @@
+import { Duration, Tokenization, Validations, aws_ecs as ecs, type aws_logs as logs } from 'aws-cdk-lib';
+import type { Construct } from 'constructs';
+import { workerStatements, type Resources } from './access';
+import { servicePath } from './cluster';
+import type { DrainerProps, Sidecar } from './props';
+import { resultsUri } from './storage';
+import { DEFAULT_MAX_TASKS, DEFAULT_MIN_TASKS } from './validate';
+
+/** Fargate's longest. The worker's default `--grace` fits inside it. */
+const STOP_TIMEOUT = Duration.seconds(120);
+
+export function createTaskDefinition(
+  scope: Construct,
+  props: DrainerProps,
+  resources: Resources,
+  logGroup: logs.ILogGroup,
+): ecs.FargateTaskDefinition {
+  const task = new ecs.FargateTaskDefinition(scope, 'Task', {
+    cpu: props.cpu ?? 256,
+    memoryLimitMiB: props.memoryMiB ?? 512,
+    runtimePlatform: {
+      operatingSystemFamily: ecs.OperatingSystemFamily.LINUX,
+      cpuArchitecture: props.architecture ?? ecs.CpuArchitecture.X86_64,
+    },
+    volumes: [{ name: 'tmp' }],
+  });
+  for (const statement of workerStatements(resources)) task.addToTaskRolePolicy(statement);
+
+  // A stalled log service must not stall jobs. Results, not logs, are the record.
+  const logging = ecs.LogDrivers.awsLogs({
+    logGroup,
+    streamPrefix: 'task',
+    mode: ecs.AwsLogDriverMode.NON_BLOCKING,
+  });
+  const linuxParameters = new ecs.LinuxParameters(task, 'Linux');
+  linuxParameters.dropCapabilities(ecs.Capability.ALL);
+  const worker = task.addContainer('drainer', {
+    image: props.image,
+    command: ['work'],
+    environment: environment(props, resources),
+    secrets: props.secrets,
+    user: '65532:65532',
+    readonlyRootFilesystem: true,
+    linuxParameters,
+    // ECS ignores the image's own check.
+    healthCheck: { command: ['CMD', 'drainer', 'health'], startPeriod: Duration.seconds(30) },
+    stopTimeout: STOP_TIMEOUT,
+    logging,
+  });
+  // For `--exec` programs: the worker itself writes no file.
+  worker.addMountPoints({ sourceVolume: 'tmp', containerPath: '/tmp', readOnly: false });
+  if (props.sidecar) addSidecar(worker, props.sidecar, logging);
+
+  Validations.of(task).acknowledge(
+    {
+      id: 'AwsSolutions-ECS2',
+      reason: 'The variables hold names and limits. Credentials arrive as secrets.',
+    },
+    {
+      id: 'AwsSolutions-IAM5',
+      reason:
+        'Task ids and result keys are not known in advance; both wildcards stay within this stack. ' +
+        'ecs:ListTasks (held to the cluster by a condition) and ecr:GetAuthorizationToken take no resource.',
+    },
+  );
+  return task;
+}
+
+function environment(props: DrainerProps, resources: Resources): Record<string, string> {
+  return {
+    DRAINER_QUEUE: resources.queue.queueUrl,
+    DRAINER_DLQ: resources.deadLetterQueue.queueUrl,
+    DRAINER_TABLE: resources.table.tableName,
+    DRAINER_SERVICE: servicePath(resources.cluster),
+    DRAINER_OUT: resultsUri(resources.bucket),
+    DRAINER_METRICS: 'emf',
+    DRAINER_RATE: props.rate,
+    DRAINER_MIN_TASKS: Tokenization.stringifyNumber(props.minTasks ?? DEFAULT_MIN_TASKS),
+    DRAINER_MAX_TASKS: Tokenization.stringifyNumber(props.maxTasks ?? DEFAULT_MAX_TASKS),
+    ...(props.baseUrl && { DRAINER_BASE_URL: props.baseUrl }),
+    ...(props.sidecar && { DRAINER_FORWARD: props.sidecar.url }),
+    ...props.environment,
+  };
+}
+
+function addSidecar(worker: ecs.ContainerDefinition, { container }: Sidecar, logging: ecs.LogDriver): void {
+  const app = worker.taskDefinition.addContainer('app', { logging, stopTimeout: STOP_TIMEOUT, ...container });
+  // ECS stops containers in the reverse order, so the app is there for the worker's last jobs.
+  const { HEALTHY, START } = ecs.ContainerDependencyCondition;
+  worker.addContainerDependencies({ container: app, condition: container.healthCheck ? HEALTHY : START });
+}

@@ -1,0 +1,146 @@
+import { CfnParameter, aws_logs as logs, type CfnParameterProps, type Stack } from 'aws-cdk-lib';
+import { DEFAULT_MAX_TASKS, DEFAULT_MIN_TASKS, RESERVED_FLAGS } from '../src/validate';
+
+const BOOLEAN = ['true', 'false'];
+const REFUSED_FLAGS = [...RESERVED_FLAGS, 'concurrency', 'header'];
+const RETENTIONS = Object.values(logs.RetentionDays).filter(
+  (days) => typeof days === 'number' && days !== logs.RetentionDays.INFINITE,
+);
+
+/** By the console's headings. Patterns refuse at once what would crash a task minutes into a deploy. */
+const GROUPS = {
+  Work: {
+    Image: {
+      description: 'The image in Amazon ECR, with its tag or digest.',
+      allowedPattern: String.raw`\d{12}\.dkr\.ecr\.[a-z0-9-]+\.amazonaws\.com/[a-z0-9._/-]+(:[\w.-]+|@sha256:[0-9a-f]{64})`,
+      constraintDescription: 'must be ACCOUNT.dkr.ecr.REGION.amazonaws.com/NAME:TAG',
+    },
+    BaseUrl: {
+      description: 'What jobs are requests to. Empty for an image that sets DRAINER_EXEC.',
+      allowedPattern: String.raw`(https?://\S+)?`,
+      constraintDescription: 'must start with https:// or http://',
+    },
+    Rate: {
+      description: "The API's limit for the whole fleet, such as 10/s, 600/m or 100/10s, or unlimited.",
+      allowedPattern: 'unlimited|[0-9][0-9._]*/[0-9]*[a-z]+',
+      constraintDescription: 'must be like 10/s, 600/m or 100/10s, or unlimited',
+    },
+    Header: {
+      description:
+        'Headers for each request, one a line, as "Name: value". ${API_TOKEN} stands for the secret.',
+      default: '',
+    },
+    SecretArn: {
+      description: 'A Secrets Manager secret or SSM parameter that holds the credential.',
+      default: '',
+      allowedPattern: String.raw`(arn:[a-z-]+:(secretsmanager:[a-z0-9-]+:\d{12}:secret:[^:*]+-[A-Za-z0-9]{6}|ssm:[a-z0-9-]+:\d{12}:parameter/[^:*]+))?`,
+      constraintDescription: 'must be the full ARN of a secret or parameter',
+    },
+    SecretVariable: {
+      description: 'The variable that receives the secret, such as DRAINER_OAUTH_CLIENT_SECRET.',
+      default: 'API_TOKEN',
+      allowedPattern: String.raw`[A-Za-z_]\w*`,
+    },
+    Flags: {
+      description:
+        'Further flags of drainer work, split at each space, such as: --quota 5000/d --timeout 30s',
+      default: '',
+      allowedPattern: String.raw`(?!(.* )?--(${REFUSED_FLAGS.join('|')})([ =]|$))(\S+( \S+)*)?`,
+      constraintDescription: 'must be separated by single spaces, and not repeat what the stack sets',
+    },
+  },
+  Fleet: {
+    Concurrency: {
+      description: "Jobs at a time in each task. Empty for the drainer's default.",
+      default: '',
+      allowedPattern: '([1-9][0-9]*)?',
+      constraintDescription: 'must be a whole number above 0',
+    },
+    MinTasks: {
+      description: 'The fewest tasks. Equal to MaxTasks for a fixed fleet.',
+      default: String(DEFAULT_MIN_TASKS),
+      allowedPattern: '0|[1-9][0-9]*',
+      constraintDescription: 'must be a whole number',
+    },
+    MaxTasks: {
+      description: 'The most tasks that the scaler starts.',
+      default: String(DEFAULT_MAX_TASKS),
+      allowedPattern: '[1-9][0-9]*',
+      constraintDescription: 'must be a whole number above 0',
+    },
+    Cpu: {
+      description: 'Of each task, in 1,024ths of a vCPU.',
+      default: '256',
+      allowedValues: ['256', '512', '1024', '2048', '4096', '8192', '16384'],
+    },
+    MemoryMiB: {
+      description: 'Of each task. Fargate allows only some sizes for each Cpu.',
+      type: 'Number',
+      default: 512,
+      minValue: 512,
+    },
+    Architecture: {
+      description: 'Must match the image.',
+      default: 'X86_64',
+      allowedValues: ['X86_64', 'ARM64'],
+    },
+    Spot: {
+      description: 'Use Fargate Spot. An interruption repeats the jobs that outlast --grace.',
+      default: 'false',
+      allowedValues: BOOLEAN,
+    },
+  },
+  Network: {
+    VpcId: {
+      description: 'An existing VPC. Empty for a new one with no NAT gateway.',
+      default: '',
+      allowedPattern: '(vpc-[0-9a-f]+)?',
+    },
+    SubnetIds: {
+      description: 'Subnets of VpcId, separated by commas.',
+      default: '',
+      allowedPattern: '(subnet-[0-9a-f]+(,subnet-[0-9a-f]+)*)?',
+    },
+    PublicIp: {
+      description: 'Give tasks public addresses. Set false for private subnets.',
+      default: 'true',
+      allowedValues: BOOLEAN,
+    },
+  },
+  Monitoring: {
+    AlarmEmail: {
+      description: 'Subscribed to the alarms. AWS sends it a link to confirm.',
+      default: '',
+      allowedPattern: String.raw`([^@\s]+@[^@\s]+)?`,
+    },
+    DeadlineHours: {
+      description: 'How long a job may wait. An alarm fires when the oldest has used 80% of it.',
+      type: 'Number',
+      default: 6,
+      minValue: 0.25,
+      maxValue: 336,
+    },
+    LogRetentionDays: {
+      description: 'How long logs are kept.',
+      type: 'Number',
+      default: 30,
+      allowedValues: RETENTIONS.map(String),
+    },
+  },
+} satisfies Record<string, Record<string, CfnParameterProps>>;
+
+type Groups = typeof GROUPS;
+export type Parameters = Record<{ [G in keyof Groups]: keyof Groups[G] }[keyof Groups], CfnParameter>;
+
+export function declareParameters(stack: Stack): Parameters {
+  stack.addMetadata('AWS::CloudFormation::Interface', {
+    ParameterGroups: Object.entries(GROUPS).map(([label, group]) => ({
+      Label: { default: label },
+      Parameters: Object.keys(group),
+    })),
+  });
+  const all = Object.values(GROUPS).flatMap((group) => Object.entries<CfnParameterProps>(group));
+  return Object.fromEntries(
+    all.map(([name, props]) => [name, new CfnParameter(stack, name, props)]),
+  ) as Parameters;
+}

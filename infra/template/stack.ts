@@ -1,0 +1,169 @@
+import {
+  Aws,
+  BootstraplessSynthesizer,
+  CfnOutput,
+  CfnRule,
+  Duration,
+  Fn,
+  Stack,
+  Token,
+  Validations,
+  aws_ecr as ecr,
+  aws_ecs as ecs,
+  aws_lambda as lambda,
+  aws_sns as sns,
+  type App,
+  type CfnElement,
+  type aws_iam as iam,
+} from 'aws-cdk-lib';
+import { Drainer } from '../src';
+import { resultsUri } from '../src/storage';
+import { equals, isGiven, whenGiven, whenTrue } from './conditions';
+import { chooseNetwork } from './network';
+import { declareParameters, type Parameters } from './parameters';
+
+/** The construct, with its choices put off until deployment. */
+export class TemplateStack extends Stack {
+  private readonly parameters: Parameters;
+  private readonly drainer: Drainer;
+
+  constructor(app: App) {
+    super(app, 'sqs-drainer', {
+      description: 'sqs-drainer: drains an SQS queue against a rate-limited API, on Fargate',
+      synthesizer: new BootstraplessSynthesizer(),
+      analyticsReporting: false,
+    });
+    const p = (this.parameters = declareParameters(this));
+    // CDK leaves the id `Default` out of logical ids.
+    this.drainer = new Drainer(this, 'Default', {
+      image: ecs.ContainerImage.fromRegistry(p.Image.valueAsString),
+      rate: p.Rate.valueAsString,
+      baseUrl: p.BaseUrl.valueAsString,
+      // The drainer takes an empty variable as unset.
+      environment: {
+        DRAINER_HEADER: p.Header.valueAsString,
+        DRAINER_CONCURRENCY: p.Concurrency.valueAsString,
+      },
+      minTasks: Token.asNumber(p.MinTasks.value),
+      maxTasks: Token.asNumber(p.MaxTasks.value),
+      cpu: Token.asNumber(p.Cpu.value),
+      memoryMiB: p.MemoryMiB.valueAsNumber,
+      architecture: ecs.CpuArchitecture.of(p.Architecture.valueAsString),
+      queueName: Aws.STACK_NAME,
+      deadline: Duration.hours(p.DeadlineHours.valueAsNumber),
+      logRetention: p.LogRetentionDays.valueAsNumber,
+    });
+    this.task.family = Aws.STACK_NAME;
+    // CDK spells out a dependency that a reference already implies.
+    this.addMetadata('cfn-lint', { config: { ignore_checks: ['W3005'] } });
+    this.allowPull();
+    this.appendFlags();
+    this.injectSecret();
+    this.chooseCapacity();
+    chooseNetwork(this.drainer.service, p);
+    this.subscribe();
+    this.declareOutputs();
+  }
+
+  /** Drops CDK's hashes, since people read this template and the names made from it. */
+  protected override allocateLogicalId(element: CfnElement): string {
+    if (element instanceof lambda.CfnPermission) return 'WakePermission';
+    return super.allocateLogicalId(element).replace(/[0-9A-F]{8}$/, '');
+  }
+
+  private get task(): ecs.CfnTaskDefinition {
+    return this.drainer.service.taskDefinition.node.defaultChild as ecs.CfnTaskDefinition;
+  }
+
+  private allowPull(): void {
+    const image = this.parameters.Image.valueAsString;
+    const part = (text: string, separator: string, index: number): string =>
+      Fn.select(index, Fn.split(separator, text));
+    const repositoryName = part(part(part(image, '.amazonaws.com/', 1), '@', 0), ':', 0);
+    const repositoryArn = this.formatArn({
+      service: 'ecr',
+      account: part(image, '.', 0),
+      region: part(image, '.', 3),
+      resource: 'repository',
+      resourceName: repositoryName,
+    });
+    const repository = ecr.Repository.fromRepositoryAttributes(this, 'Repository', {
+      repositoryArn,
+      repositoryName,
+    });
+    repository.grantPull(this.drainer.service.taskDefinition.obtainExecutionRole());
+  }
+
+  private appendFlags(): void {
+    const { Flags } = this.parameters;
+    const command = Fn.split(' ', `work ${Flags.valueAsString}`);
+    this.overrideWorker('Command', Fn.conditionIf(whenGiven(Flags).logicalId, command, ['work']));
+  }
+
+  private injectSecret(): void {
+    const { SecretArn, SecretVariable } = this.parameters;
+    const given = whenGiven(SecretArn).logicalId;
+    const arn = SecretArn.valueAsString;
+    const secret = { Name: SecretVariable.valueAsString, ValueFrom: arn };
+    this.overrideWorker('Secrets', Fn.conditionIf(given, [secret], Aws.NO_VALUE));
+
+    // An ARN belongs to one of the two services, so the other action allows nothing.
+    const read = {
+      Effect: 'Allow',
+      Action: ['secretsmanager:GetSecretValue', 'ssm:GetParameters'],
+      Resource: arn,
+    };
+    const policy = { PolicyName: 'ReadSecret', PolicyDocument: { Version: '2012-10-17', Statement: [read] } };
+    const role = this.drainer.service.taskDefinition.obtainExecutionRole().node.defaultChild as iam.CfnRole;
+    role.addPropertyOverride('Policies', Fn.conditionIf(given, [policy], Aws.NO_VALUE));
+
+    Validations.of(this).acknowledge({
+      id: 'CloudFormation-Validate::W2509',
+      reason: 'SecretArn and SecretVariable name a secret. They do not hold it.',
+    });
+    new CfnRule(this, 'SecretVariableHasSecret', {
+      ruleCondition: Fn.conditionNot(equals(SecretVariable, SecretVariable.default as string)),
+      assertions: [{ assert: isGiven(SecretArn), assertDescription: 'SecretVariable needs SecretArn' }],
+    });
+  }
+
+  private overrideWorker(property: string, value: unknown): void {
+    this.task.addPropertyOverride(`ContainerDefinitions.0.${property}`, value);
+  }
+
+  private chooseCapacity(): void {
+    const provider = Fn.conditionIf(whenTrue(this.parameters.Spot).logicalId, 'FARGATE_SPOT', 'FARGATE');
+    const service = this.drainer.service.node.defaultChild as ecs.CfnService;
+    service.addPropertyOverride('CapacityProviderStrategy.0.CapacityProvider', provider);
+  }
+
+  private subscribe(): void {
+    const { AlarmEmail } = this.parameters;
+    const subscription = new sns.CfnSubscription(this, 'AlarmSubscription', {
+      topicArn: this.drainer.alarmTopic.topicArn,
+      protocol: 'email',
+      endpoint: AlarmEmail.valueAsString,
+    });
+    subscription.cfnOptions.condition = whenGiven(AlarmEmail);
+  }
+
+  private declareOutputs(): void {
+    const { drainer } = this;
+    const outputs = {
+      QueueUrl: drainer.queue.queueUrl,
+      DeadLetterQueueUrl: drainer.deadLetterQueue.queueUrl,
+      ResultsUri: resultsUri(drainer.resultsBucket),
+      LogGroupName: drainer.logGroup.logGroupName,
+      DashboardName: drainer.dashboard.dashboardName,
+      AlarmTopicArn: drainer.alarmTopic.topicArn,
+      ProducerPolicyArn: drainer.producerPolicy.managedPolicyArn,
+      OperatorPolicyArn: drainer.operatorPolicy.managedPolicyArn,
+      TaskRoleArn: drainer.service.taskDefinition.taskRole.roleArn,
+      SecurityGroupId: Fn.join(
+        ',',
+        drainer.service.connections.securityGroups.map((group) => group.securityGroupId),
+      ),
+    };
+    for (const [name, value] of Object.entries(outputs)) new CfnOutput(this, name, { value });
+  }
+}

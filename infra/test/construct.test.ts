@@ -1,0 +1,200 @@
+import assert from 'node:assert/strict';
+import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { test } from 'node:test';
+import {
+  App,
+  Duration,
+  Stack,
+  aws_ec2 as ec2,
+  aws_ecs as ecs,
+  aws_logs as logs,
+  aws_sqs as sqs,
+  aws_ssm as ssm,
+} from 'aws-cdk-lib';
+import { Match, Template } from 'aws-cdk-lib/assertions';
+import { Drainer, type DrainerProps } from '../src';
+import { ROOT, run } from './support/process';
+
+type Props = (stack: Stack) => Partial<DrainerProps>;
+
+const image = ecs.ContainerImage.fromRegistry('drainer');
+const sidecar = { url: 'http://127.0.0.1:8080/jobs', container: { image } };
+
+function build(props: Props): Stack {
+  const stack = new Stack(new App(), 'Test');
+  new Drainer(stack, 'Drainer', { image, rate: '10/s', ...props(stack) });
+  return stack;
+}
+
+function synth(props: Props): Template {
+  return Template.fromStack(build(props));
+}
+
+function variables(...pairs: [string, unknown][]): object {
+  return { Environment: Match.arrayWith(pairs.map(([Name, Value]) => ({ Name, Value }))) };
+}
+
+function imported(stack: Stack, name: string, keyArn?: string): sqs.IQueue {
+  return sqs.Queue.fromQueueAttributes(stack, name, {
+    queueArn: `arn:aws:sqs:us-east-1:111111111111:${name}`,
+    keyArn,
+  });
+}
+
+function statement(shape: Record<string, unknown>): object {
+  return { PolicyDocument: { Statement: Match.arrayWith([Match.objectLike(shape)]) } };
+}
+
+test('by default: up to ten of the smallest x86 tasks, on demand, in a new public VPC', () => {
+  const template = synth(() => ({}));
+  template.hasResourceProperties('AWS::ECS::TaskDefinition', {
+    Cpu: '256',
+    Memory: '512',
+    RuntimePlatform: { CpuArchitecture: 'X86_64' },
+    ContainerDefinitions: [variables(['DRAINER_MIN_TASKS', '0'], ['DRAINER_MAX_TASKS', '10'])],
+  });
+  template.hasResource('AWS::ECS::Service', {
+    Properties: {
+      CapacityProviderStrategy: [{ CapacityProvider: 'FARGATE' }],
+      NetworkConfiguration: { AwsvpcConfiguration: { AssignPublicIp: 'ENABLED' } },
+    },
+    DependsOn: Match.arrayWith([Match.stringLikeRegexp('DefaultRoute')]),
+  });
+  template.resourceCountIs('AWS::EC2::NatGateway', 0);
+  template.hasResourceProperties('AWS::Logs::LogGroup', { RetentionInDays: 30 });
+  template.hasResourceProperties('AWS::CloudWatch::Alarm', {
+    Metrics: Match.arrayWith([Match.objectLike({ Expression: '100 * age / (3600 * 6)' })]),
+  });
+});
+
+test('each plain prop reaches its resource', () => {
+  const template = synth((stack) => ({
+    rate: '600/m',
+    baseUrl: 'https://api.invalid',
+    environment: { DRAINER_TIMEOUT: '30s' },
+    secrets: {
+      KEY: ecs.Secret.fromSsmParameter(new ssm.StringParameter(stack, 'Key', { stringValue: 'x' })),
+    },
+    minTasks: 3,
+    maxTasks: 4,
+    cpu: 1024,
+    memoryMiB: 2048,
+    architecture: ecs.CpuArchitecture.ARM64,
+    spot: true,
+    queueName: 'named',
+    deadline: Duration.minutes(90),
+    logRetention: logs.RetentionDays.ONE_WEEK,
+  }));
+  const environment = variables(
+    ['DRAINER_RATE', '600/m'],
+    ['DRAINER_MIN_TASKS', '3'],
+    ['DRAINER_MAX_TASKS', '4'],
+    ['DRAINER_BASE_URL', 'https://api.invalid'],
+    ['DRAINER_TIMEOUT', '30s'],
+  );
+  template.hasResourceProperties('AWS::ECS::TaskDefinition', {
+    Cpu: '1024',
+    Memory: '2048',
+    RuntimePlatform: { CpuArchitecture: 'ARM64' },
+    ContainerDefinitions: [{ Image: 'drainer', Secrets: [{ Name: 'KEY' }], ...environment }],
+  });
+  template.hasResourceProperties(
+    'AWS::IAM::Policy',
+    statement({ Action: Match.arrayWith(['ssm:GetParameters']) }),
+  );
+  template.hasResourceProperties('AWS::ECS::Service', {
+    CapacityProviderStrategy: [{ CapacityProvider: 'FARGATE_SPOT' }],
+  });
+  template.hasResourceProperties('AWS::SQS::Queue', { QueueName: 'named' });
+  template.hasResourceProperties('AWS::Logs::LogGroup', { RetentionInDays: 7 });
+  template.hasResourceProperties('AWS::CloudWatch::Alarm', {
+    Metrics: Match.arrayWith([Match.objectLike({ Expression: '100 * age / (3600 * 1.5)' })]),
+  });
+});
+
+for (const [subnetType, name, AssignPublicIp] of [
+  [undefined, 'Private', 'DISABLED'],
+  [ec2.SubnetType.PUBLIC, 'Public', 'ENABLED'],
+] as const) {
+  test(`in an existing VPC's ${name} subnets, public addresses are ${AssignPublicIp}`, () => {
+    const template = synth((stack) => ({
+      vpc: new ec2.Vpc(stack, 'Own'),
+      vpcSubnets: subnetType && { subnetType },
+    }));
+    template.resourceCountIs('AWS::EC2::VPC', 1);
+    const Subnets = [1, 2].map((n) => ({ Ref: Match.stringLikeRegexp(`^Own${name}Subnet${n}`) }));
+    template.hasResourceProperties('AWS::ECS::Service', {
+      NetworkConfiguration: { AwsvpcConfiguration: { AssignPublicIp, Subnets } },
+    });
+  });
+}
+
+test('an existing queue is drained with its key, and the command that tags it is an output', () => {
+  const key = 'arn:aws:kms:us-east-1:111111111111:key/1';
+  const template = synth((stack) => ({
+    queue: imported(stack, 'in', key),
+    deadLetterQueue: imported(stack, 'dead'),
+  }));
+  template.resourceCountIs('AWS::SQS::Queue', 0);
+  assert.match(
+    JSON.stringify(template.findResources('AWS::ECS::TaskDefinition')),
+    /"DRAINER_QUEUE".*111111111111\/in".*"DRAINER_DLQ".*111111111111\/dead"/,
+  );
+  const useKey = statement({ Action: ['kms:Decrypt', 'kms:GenerateDataKey'], Resource: key });
+  template.hasResourceProperties('AWS::IAM::Policy', useKey);
+  template.resourcePropertiesCountIs('AWS::IAM::ManagedPolicy', useKey, 2);
+  assert.match(
+    JSON.stringify(template.findOutputs('*')),
+    /aws sqs tag-queue.*\/in --tags drainer:table=.*,drainer:service=.*,drainer:results=s3:/,
+  );
+});
+
+for (const [healthCheck, Condition] of [
+  [undefined, 'START'],
+  [{ command: ['CMD', 'true'] }, 'HEALTHY'],
+] satisfies [ecs.HealthCheck | undefined, string][]) {
+  test(`the worker forwards to a sidecar, and waits for its ${Condition} state`, () => {
+    const template = synth(() => ({ sidecar: { ...sidecar, container: { image, healthCheck } } }));
+    template.hasResourceProperties('AWS::ECS::TaskDefinition', {
+      ContainerDefinitions: [
+        { DependsOn: [{ ContainerName: 'app', Condition }], ...variables(['DRAINER_FORWARD', sidecar.url]) },
+        { Name: 'app', StopTimeout: 120, LogConfiguration: { LogDriver: 'awslogs' } },
+      ],
+    });
+  });
+}
+
+test('props that cannot work are refused by name', () => {
+  const refusals: [Props, RegExp][] = [
+    [() => ({ environment: { DRAINER_BUDGET: 'other' } }), /DRAINER_BUDGET is the construct's/],
+    [() => ({ baseUrl: 'https://api.invalid', sidecar }), /only one of baseUrl, sidecar/],
+    [() => ({ minTasks: 11 }), /minTasks \(11\) and maxTasks \(10\)/],
+    [() => ({ maxTasks: 0 }), /maxTasks \(0\)/],
+    [() => ({ queueName: 'jobs.fifo' }), /FIFO/],
+    [() => ({ vpcSubnets: {} }), /vpcSubnets needs vpc/],
+    [(stack) => ({ queue: imported(stack, 'in') }), /queue and deadLetterQueue together/],
+    [(stack) => ({ queue: imported(stack, 'in'), queueName: 'x' }), /queueName names a new queue/],
+    [(stack) => ({ queue: imported(stack, 'a.fifo'), deadLetterQueue: imported(stack, 'b.fifo') }), /FIFO/],
+  ];
+  for (const [props, message] of refusals) assert.throws(() => build(props), message);
+});
+
+test('two drainers fit in one stack', () => {
+  const stack = build(() => ({}));
+  new Drainer(stack, 'Second', { image, rate: '1/s' });
+  Template.fromStack(stack).resourceCountIs('AWS::ECS::Cluster', 2);
+});
+
+test('the example app synthesizes, and passes cdk-nag', async (t) => {
+  const CDK_OUTDIR = mkdtempSync(join(tmpdir(), 'drainer-'));
+  t.after(() => {
+    rmSync(CDK_OUTDIR, { recursive: true });
+  });
+  const args = ['--import', 'tsx', join(ROOT, 'infra/example/app.ts')];
+  const { code, stderr } = await run(process.execPath, args, { CDK_OUTDIR });
+  assert.equal(code, 0, stderr);
+  const template = Template.fromString(readFileSync(join(CDK_OUTDIR, 'CrmSync.template.json'), 'utf8'));
+  template.hasResourceProperties('AWS::SQS::Queue', { QueueName: 'crm-sync' });
+});

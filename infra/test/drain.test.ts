@@ -1,0 +1,207 @@
+import assert from 'node:assert/strict';
+import { join } from 'node:path';
+import { after, before, test } from 'node:test';
+import { Emulator } from './support/emulator';
+import { Fargate } from './support/fargate';
+import { Policy } from './support/policy';
+import { DRAINER, ROOT, eventually, jsonLines, run, type Ended } from './support/process';
+import { record, type Recorder } from './support/recorder';
+import { serve } from './support/server';
+import { Deployed, present } from './support/stack';
+import { alarmMetrics } from './support/template';
+
+// One batch's story, in order. Each command runs through the recorder of the policy that is meant for it.
+const QUEUE = 'crm-sync';
+const TOKEN = 'test-token-8f31';
+const JOBS = 300;
+/** From "Available CloudWatch metrics for Amazon SQS". The emulator emits none. */
+const SQS_METRICS = [
+  'ApproximateAgeOfOldestMessage',
+  'ApproximateNumberOfMessagesDelayed',
+  'ApproximateNumberOfMessagesNotVisible',
+  'ApproximateNumberOfMessagesVisible',
+];
+
+let aws: Emulator;
+let stack: Deployed;
+let fargate: Fargate;
+let producer: Recorder;
+let operator: Recorder;
+const requests: { url?: string; authorization?: string }[] = [];
+let isMended = false;
+
+before(async () => {
+  aws = await Emulator.start();
+  const api = await serve(({ url, headers }, _body, response) => {
+    requests.push({ url, authorization: headers.authorization });
+    response.statusCode = url === '/v1/broken' && !isMended ? 404 : 200;
+    // Long enough for its lease to be renewed.
+    setTimeout(() => response.end('{}'), url === '/v1/users/0' ? 5000 : 0);
+  });
+  const secret = ['--name', 'token', '--secret-string', TOKEN, '--query', 'ARN'];
+  stack = await Deployed.create(aws, QUEUE, {
+    BaseUrl: `${api.url}/v1`,
+    Rate: '20/s',
+    Header: 'Authorization: Bearer ${API_TOKEN}',
+    SecretArn: (await aws.cli('secretsmanager', 'create-secret', ...secret)) as string,
+    Flags: '--poll-wait 1s --visibility-timeout 6s --scale-in-after 5s',
+  });
+  await aws.cli('events', 'disable-rule', '--name', stack.id('WakeSchedule'));
+  await stack.setDesiredCount(0);
+  [fargate, producer, operator] = await Promise.all([Fargate.start(stack), record(aws), record(aws)]);
+});
+after(() => aws.stop());
+
+function succeeded({ code, stdout, stderr }: Ended): string {
+  assert.equal(code, 0, stdout + stderr);
+  return stdout;
+}
+
+async function enqueue(urls: string[]): Promise<void> {
+  const lines = urls.map((url) => `${JSON.stringify({ id: url, url })}\n`).join('');
+  const env = { ...producer.env, DRAINER_BIN: DRAINER };
+  succeeded(await run(join(ROOT, 'scripts/enqueue'), ['-', '--queue', QUEUE], env, lines));
+}
+
+async function operate(...args: string[]): Promise<string> {
+  return succeeded(await run(DRAINER, [...args, '--queue', QUEUE], operator.env));
+}
+
+async function status(): Promise<Record<string, unknown>> {
+  return JSON.parse(await operate('status', '--json')) as Record<string, unknown>;
+}
+
+async function resultsInBucket(): Promise<{ id: string; outcome: string }[]> {
+  const Bucket = stack.id('Results');
+  const { Contents = [] } = await aws.s3.listObjectsV2({ Bucket });
+  const objects = Contents.map(async ({ Key }) =>
+    (await aws.s3.getObject({ Bucket, Key })).Body?.transformToString(),
+  );
+  return jsonLines((await Promise.all(objects)).join(''));
+}
+
+const urls = Array.from({ length: JOBS }, (_, n) => `/users/${n}`);
+
+test('enqueue wakes the service, and its task is healthy', async () => {
+  await enqueue([...urls, '/broken']);
+  assert.equal(await stack.desiredCount(), 1);
+  await eventually('a request', () => requests.length > 0 || fargate.ended.length > 0);
+  assert.deepEqual(fargate.ended, []);
+  succeeded(await fargate.healthCheck());
+});
+
+test('the batch drains into the bucket, through a deploy, with the secret on each request', async () => {
+  await eventually('half of the batch', () => requests.length > JOBS / 2);
+  await aws.ecs.updateService({ cluster: stack.id('Cluster'), service: 'drainer', forceNewDeployment: true });
+  await eventually('every request', () => requests.length > JOBS);
+  await eventually('every result', async () => (await resultsInBucket()).length > JOBS);
+
+  const outcomes = (await resultsInBucket()).map(({ id, outcome }) => `${id} ${outcome}`);
+  assert.deepEqual(outcomes.sort(), ['/broken dead', ...urls.map((url) => `${url} done`)].sort());
+  assert.deepEqual(new Set(requests.map((each) => each.authorization)), new Set([`Bearer ${TOKEN}`]));
+  assert.ok(fargate.ended.length > 0, 'the deploy replaced no task');
+});
+
+test("with the queue's name alone, an operator finds counts, results and dead letters", async () => {
+  await eventually('the counts', async () => (await status()).done === JOBS);
+  const { dead, limit_per_second } = await status();
+  assert.deepEqual({ dead, limit_per_second }, { dead: 1, limit_per_second: 20 });
+  assert.equal(jsonLines(await operate('results')).length, JOBS + 1);
+  assert.match(await operate('dlq', 'list'), /\/broken/);
+  await operate('check');
+});
+
+test('a redriven job is done, and the service then scales to zero', async () => {
+  isMended = true;
+  await operate('dlq', 'redrive');
+  await eventually('its result', async () => (await resultsInBucket()).length === JOBS + 2);
+  await eventually('no task', async () => (await stack.desiredCount()) === 0 && fargate.running === 0, 120);
+});
+
+test('the wake function heeds what pause and scale write', async () => {
+  await operate('set-rate', '5/s');
+  await operate('pause');
+  await aws.sqs.sendMessage({ QueueUrl: stack.id('Jobs'), MessageBody: '{"url": "/plain"}' });
+  assert.equal(await stack.wake(), 'paused');
+  await operate('scale', '0');
+  await operate('resume');
+  assert.equal(await stack.wake(), 'pinned');
+  await operate('scale', '--auto');
+  // Unpinning may itself have woken the service.
+  assert.match(String(await stack.wake()), /^(woken|awake|idle)$/);
+  await eventually("another producer's job", () => requests.some((each) => each.url === '/v1/plain'));
+});
+
+test('tasks stop cleanly, and log no warning about their settings and no secret', async () => {
+  await fargate.stop();
+  for (const ended of fargate.ended) {
+    const logs = succeeded(ended) + ended.stderr;
+    assert.ok(!logs.includes(TOKEN));
+    assert.doesNotMatch(logs, /DRAINER_/);
+  }
+});
+
+test('the task role allows every call of the worker, and little more', async () => {
+  const policy = await Policy.ofRole(aws, (await stack.taskDefinition()).taskRoleArn);
+  assert.deepEqual(policy.denied(fargate.recorder.seen), []);
+  assert.deepEqual(policy.unused(fargate.recorder.seen), ['ecs:GetTaskProtection']);
+});
+
+test("the producers' and operators' policies allow every call of theirs, and no more", async () => {
+  for (const [output, { seen }] of Object.entries({
+    ProducerPolicyArn: producer,
+    OperatorPolicyArn: operator,
+  })) {
+    const policy = await Policy.managed(aws, await stack.output(output));
+    assert.deepEqual(policy.denied(seen), [], output);
+    assert.deepEqual(policy.unused(seen), [], output);
+    assert.notDeepEqual(policy.denied(fargate.recorder.seen), [], `${output} would let its holder take jobs`);
+  }
+});
+
+interface Embedded extends Record<string, unknown> {
+  _aws: { CloudWatchMetrics: { Namespace: string; Dimensions: string[][]; Metrics: { Name: string }[] }[] };
+}
+
+/** Each as `namespace name dimension value`. */
+function emittedMetrics(): Set<string> {
+  const documents = fargate.ended.flatMap(({ stdout }) => jsonLines<Embedded>(stdout));
+  const own = documents.flatMap((document) =>
+    document._aws.CloudWatchMetrics.flatMap(({ Namespace, Dimensions, Metrics }) =>
+      Metrics.filter(({ Name }) => Name in document).flatMap(({ Name }) =>
+        Dimensions.map((keys) => [Namespace, Name, ...keys.flatMap((key) => [key, document[key]])].join(' ')),
+      ),
+    ),
+  );
+  const queues = [QUEUE, stack.id('DeadLetters').replace(/.*\//, '')];
+  const ofSqs = queues.flatMap((queue) => SQS_METRICS.map((name) => `AWS/SQS ${name} QueueName ${queue}`));
+  return new Set([...own, ...ofSqs]);
+}
+
+test('every metric on the dashboard or in an alarm is one that is emitted', async () => {
+  const { DashboardBody } = await aws.cloudWatch.getDashboard({
+    DashboardName: await stack.output('DashboardName'),
+  });
+  const { widgets } = JSON.parse(present(DashboardBody)) as {
+    widgets: { properties: { metrics?: unknown[][] } }[];
+  };
+  const graphed = widgets
+    .flatMap((widget) => widget.properties.metrics ?? [])
+    .map((row) => row.filter((cell) => typeof cell === 'string').join(' '))
+    .filter(Boolean);
+
+  const queueName = (value: unknown): string =>
+    stack.id((value as { 'Fn::GetAtt': [string] })['Fn::GetAtt'][0]).replace(/.*\//, '');
+  const watched = alarmMetrics().map(({ Namespace, MetricName, Dimensions }) =>
+    [Namespace, MetricName, ...Dimensions.flatMap(({ Name, Value }) => [Name, queueName(Value)])].join(' '),
+  );
+
+  const emitted = emittedMetrics();
+  for (const used of [graphed, watched]) {
+    assert.ok(used.includes(`Drainer JobsDone Queue ${QUEUE}`));
+    assert.deepEqual(
+      used.filter((metric) => !emitted.has(metric)),
+      [],
+    );
+  }
+});

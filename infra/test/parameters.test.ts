@@ -1,0 +1,213 @@
+import assert from 'node:assert/strict';
+import { after, before, test } from 'node:test';
+import { ACCOUNT, Emulator, REGION } from './support/emulator';
+import { Policy } from './support/policy';
+import { eventually, type Env } from './support/process';
+import { Deployed, present } from './support/stack';
+
+const SECRET = `arn:aws:ssm:${REGION}:${ACCOUNT}:parameter/crm/secret`;
+
+let aws: Emulator;
+let plain: Deployed;
+let custom: Deployed;
+let vpcId: string;
+
+before(async () => {
+  aws = await Emulator.start();
+  plain = await Deployed.create(aws, 'plain');
+  vpcId = plain.id('Vpc');
+  custom = await Deployed.create(aws, 'custom', {
+    Image: `111111111111.dkr.ecr.eu-west-1.amazonaws.com/team/worker@sha256:${'a'.repeat(64)}`,
+    BaseUrl: 'https://other.invalid',
+    Rate: '600/m',
+    Header: 'X-Tenant: a',
+    SecretArn: SECRET,
+    SecretVariable: 'DRAINER_OAUTH_CLIENT_SECRET',
+    Flags: '--quota 5000/d --timeout 30s',
+    Concurrency: '7',
+    MinTasks: '2',
+    MaxTasks: '3',
+    Cpu: '1024',
+    MemoryMiB: '2048',
+    Spot: 'true',
+    VpcId: vpcId,
+    SubnetIds: 'subnet-0000000a,subnet-0000000b',
+    PublicIp: 'false',
+    AlarmEmail: 'ops@example.com',
+    DeadlineHours: '1.5',
+    LogRetentionDays: '7',
+  });
+});
+after(() => aws.stop());
+
+/** Asks the same of the stack with defaults and the stack with none. */
+async function compare<T>(ask: (stack: Deployed) => Promise<T>, ofPlain: T, ofCustom: T): Promise<void> {
+  assert.deepEqual(await Promise.all([ask(plain), ask(custom)]), [ofPlain, ofCustom]);
+}
+
+async function executionPolicy(stack: Deployed): Promise<Policy> {
+  return Policy.ofRole(aws, (await stack.taskDefinition()).executionRoleArn);
+}
+
+test("settings become the worker's variables", () =>
+  compare(
+    async (stack) => {
+      const env = await stack.environment();
+      return ['BASE_URL', 'RATE', 'HEADER', 'CONCURRENCY', 'MIN_TASKS', 'MAX_TASKS'].map(
+        (key) => env[`DRAINER_${key}`],
+      );
+    },
+    ['https://api.invalid/v1', '10/s', '', '', '0', '10'],
+    ['https://other.invalid', '600/m', 'X-Tenant: a', '7', '2', '3'],
+  ));
+
+test('Flags extend the command', () =>
+  compare(
+    async (stack) => (await stack.container()).command,
+    ['work'],
+    ['work', '--quota', '5000/d', '--timeout', '30s'],
+  ));
+
+test("a task may pull from its Image's repository, and no other", () =>
+  compare(
+    async (stack) => {
+      const policy = await executionPolicy(stack);
+      return [`${REGION}:${ACCOUNT}:repository/drainer`, 'eu-west-1:111111111111:repository/team/worker'].map(
+        (arn) => policy.allows({ action: 'ecr:BatchGetImage', resource: `arn:aws:ecr:${arn}` }),
+      );
+    },
+    [true, false],
+    [false, true],
+  ));
+
+test('SecretArn is injected as SecretVariable, and only it can be read', async () => {
+  const secrets = [{ name: 'DRAINER_OAUTH_CLIENT_SECRET', valueFrom: SECRET }];
+  await compare(async (stack) => (await stack.container()).secrets ?? [], [], secrets);
+  await compare(
+    async (stack) => {
+      const policy = await executionPolicy(stack);
+      return [SECRET, `${SECRET}2`].map((resource) =>
+        policy.allows({ action: 'ssm:GetParameters', resource }),
+      );
+    },
+    [false, false],
+    [true, false],
+  );
+});
+
+test('Cpu and MemoryMiB size the task', () =>
+  compare(
+    (stack) => stack.taskDefinition().then(({ cpu, memory }) => [cpu, memory]),
+    ['256', '512'],
+    ['1024', '2048'],
+  ));
+
+test('Spot chooses the capacity provider', () =>
+  compare(
+    async (stack) => (await stack.service()).capacityProviderStrategy?.map((each) => each.capacityProvider),
+    ['FARGATE'],
+    ['FARGATE_SPOT'],
+  ));
+
+test('VpcId, SubnetIds and PublicIp replace the new network', async () => {
+  await compare(
+    async (stack) => {
+      const { subnets, assignPublicIp } = present(
+        (await stack.service()).networkConfiguration?.awsvpcConfiguration,
+      );
+      return { subnets, assignPublicIp };
+    },
+    { subnets: [1, 2].map((n) => plain.id(`VpcPublicSubnet${n}Subnet`)), assignPublicIp: 'ENABLED' },
+    { subnets: ['subnet-0000000a', 'subnet-0000000b'], assignPublicIp: 'DISABLED' },
+  );
+  assert.deepEqual(
+    [...custom.ids.keys()].filter((id) => id?.startsWith('Vpc')),
+    [],
+  );
+  const group = ['--group-ids', await custom.output('SecurityGroupId'), '--query', 'SecurityGroups[].VpcId'];
+  assert.deepEqual(await aws.cli('ec2', 'describe-security-groups', ...group), [vpcId]);
+});
+
+test('AlarmEmail subscribes to the alarms', () =>
+  compare(
+    async (stack) => {
+      const topic = [
+        '--topic-arn',
+        await stack.output('AlarmTopicArn'),
+        '--query',
+        'Subscriptions[].Endpoint',
+      ];
+      return aws.cli('sns', 'list-subscriptions-by-topic', ...topic);
+    },
+    [],
+    ['ops@example.com'],
+  ));
+
+test('DeadlineHours scales the deadline alarm', () =>
+  compare(
+    async (stack) => {
+      const { MetricAlarms } = await aws.cloudWatch.describeAlarms({
+        AlarmNames: [stack.id('AlarmDeadline')],
+      });
+      return MetricAlarms?.[0]?.AlarmDescription;
+    },
+    '100 * age / (3600 * 6)',
+    '100 * age / (3600 * 1.5)',
+  ));
+
+test('LogRetentionDays expires the logs', () =>
+  compare(
+    async (stack) => {
+      const group = ['--log-group-name-prefix', await stack.output('LogGroupName')];
+      return Number(
+        await aws.cli('logs', 'describe-log-groups', ...group, '--query', 'logGroups[0].retentionInDays'),
+      );
+    },
+    30,
+    7,
+  ));
+
+test('values that cannot work are refused before anything is made', async () => {
+  const refusals: [Env, RegExp][] = [
+    [{ Image: 'drainer:latest' }, /Image/],
+    [{ BaseUrl: 'api.invalid' }, /BaseUrl/],
+    [{ Rate: '50' }, /Rate/],
+    [{ SecretArn: 'a-token' }, /SecretArn/],
+    [{ SecretVariable: 'KEY' }, /SecretVariable needs SecretArn/],
+    [{ Flags: '--timeout 1s --budget other' }, /Flags/],
+    [{ Flags: '--rate=1/s' }, /Flags/],
+    [{ Flags: '--timeout  1s' }, /Flags/],
+    [{ MaxTasks: '0' }, /MaxTasks/],
+    [{ VpcId: vpcId }, /VpcId needs SubnetIds/],
+    [{ SubnetIds: 'subnet-0000000a' }, /SubnetIds needs VpcId/],
+    [{ PublicIp: 'false' }, /PublicIp=false needs VpcId/],
+  ];
+  for (const [parameters, message] of refusals) {
+    await assert.rejects(Deployed.create(aws, 'refused', parameters), message);
+  }
+});
+
+test('an update leaves the desired count alone', async () => {
+  const stack = await Deployed.create(aws, 'updated');
+  await stack.setDesiredCount(4);
+  await stack.update({ Rate: '20/s' });
+  assert.equal((await stack.environment()).DRAINER_RATE, '20/s');
+  assert.equal(await stack.desiredCount(), 4);
+});
+
+test('deleting the stack keeps results and dead letters, and frees its name', async () => {
+  const stack = await Deployed.create(aws, 'deleted');
+  const result = { Bucket: stack.id('Results'), Key: 'results/1' };
+  const QueueUrl = await stack.output('DeadLetterQueueUrl');
+  await aws.s3.putObject({ ...result, Body: 'done' });
+  await aws.sqs.sendMessage({ QueueUrl, MessageBody: 'dead' });
+
+  await aws.cloudFormation.deleteStack({ StackName: 'deleted' });
+  await eventually('the stack to go', () =>
+    aws.cloudFormation.describeStacks({ StackName: 'deleted' }).then(() => false, Boolean),
+  );
+  await assert.rejects(aws.sqs.getQueueUrl({ QueueName: 'deleted' }));
+  assert.equal(await (await aws.s3.getObject(result)).Body?.transformToString(), 'done');
+  assert.equal((await aws.sqs.receiveMessage({ QueueUrl })).Messages?.[0]?.Body, 'dead');
+  await Deployed.create(aws, 'deleted');
+});

@@ -1,0 +1,74 @@
+import { request as forward, type IncomingMessage } from 'node:http';
+import { ACCOUNT, REGION, awsEnv, type Emulator } from './emulator';
+import type { Env } from './process';
+import { serve } from './server';
+
+/** One thing that IAM would be asked. */
+export interface Access {
+  readonly action: string;
+  readonly resource: string;
+  readonly context?: Env;
+}
+
+export interface Recorder {
+  /** Points a process at the recorder. */
+  readonly env: Env;
+  readonly seen: Access[];
+}
+
+interface Input {
+  QueueUrl?: string;
+  QueueName?: string;
+  TableName?: string;
+  RequestItems?: object;
+  cluster?: string;
+  service?: string;
+  services?: string[];
+  tasks?: string[];
+}
+
+/** A proxy to the emulator that notes what each call needs of IAM. */
+export async function record(aws: Emulator): Promise<Recorder> {
+  const seen: Access[] = [];
+  const { url } = await serve((request, body, response) => {
+    seen.push(...needs(request, body));
+    const { method, headers } = request;
+    const upstream = forward(`${aws.url}${request.url ?? ''}`, { method, headers, agent: false }, (reply) =>
+      reply.pipe(response.writeHead(reply.statusCode ?? 502, reply.headers)),
+    );
+    upstream.on('error', () => response.destroy()).end(body);
+  });
+  return { env: awsEnv(url), seen };
+}
+
+/** After the Service Authorization Reference. A call that is not known here gets a resource that no policy names. */
+function needs(request: IncomingMessage, body: Buffer): Access[] {
+  const service =
+    /Credential=(?:[^/]+\/){3}([^/]+)/.exec(request.headers.authorization ?? '')?.[1] ?? 'unsigned';
+  if (service === 's3') return [s3Access(request)];
+  const operation = String(request.headers['x-amz-target']).replace(/.*\./, '');
+  const action = `${service}:${service === 'sqs' ? operation.replace(/Batch$/, '') : operation}`;
+  const input = (body[0] === '{'.charCodeAt(0) ? JSON.parse(body.toString()) : {}) as Input;
+  const arn = (name: string): string => `arn:aws:${service}:${REGION}:${ACCOUNT}:${name}`;
+  const cluster = last(input.cluster ?? 'default');
+
+  const names = [
+    ...[input.QueueUrl ?? input.QueueName ?? []].flat().map(last),
+    ...[input.TableName ?? Object.keys(input.RequestItems ?? {})].flat().map((table) => `table/${table}`),
+    ...[input.service ?? input.services ?? []].flat().map((name) => `service/${cluster}/${last(name)}`),
+    ...(input.tasks ?? []).map((task) => `task/${cluster}/${last(task)}`),
+  ];
+  const context = service === 'ecs' ? { 'ecs:cluster': arn(`cluster/${cluster}`) } : undefined;
+  return (names.length > 0 ? names.map(arn) : ['*']).map((resource) => ({ action, resource, context }));
+}
+
+function s3Access({ method = '', url = '' }: IncomingMessage): Access {
+  const { pathname, searchParams } = new URL(url, 'http://s3.invalid');
+  const resource = `arn:aws:s3:::${decodeURIComponent(pathname.slice(1)).replace(/\/$/, '')}`;
+  const operation = searchParams.has('list-type') ? 'ListBucket' : searchParams.get('x-id');
+  return { action: `s3:${operation ?? method}`, resource };
+}
+
+function last(path: string): string {
+  return path.slice(path.lastIndexOf('/') + 1);
+}

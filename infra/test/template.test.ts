@@ -1,0 +1,120 @@
+import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { test } from 'node:test';
+import { Match, Template } from 'aws-cdk-lib/assertions';
+import { parse } from 'yaml';
+import { render } from '../template/render';
+import { ROOT } from './support/process';
+import { TEMPLATE } from './support/template';
+
+const template = Template.fromJSON(parse(TEMPLATE) as Record<string, unknown>);
+
+test('template.yaml is what the construct renders, and passes cdk-nag', () => {
+  assert.ok(render() === TEMPLATE, 'template.yaml has drifted: run `npm run template` in infra/');
+});
+
+test('it needs no bootstrap, and no bucket to be uploaded to', () => {
+  assert.doesNotMatch(TEMPLATE, /cdk-bootstrap|S3Bucket|Custom::/);
+  assert.ok(Buffer.byteLength(TEMPLATE) <= 51_200, 'CloudFormation takes at most 51,200 bytes inline');
+});
+
+test('the manual lists exactly its parameters, with their defaults', () => {
+  const manual = readFileSync(join(ROOT, 'docs/deploying.md'), 'utf8');
+  const section = /^## Parameters$(.*?)^## /ms.exec(manual)?.[1] ?? '';
+  const listed = [...section.matchAll(/^\| `(\w+)` \| ?`?([^|`]*?)`? ?\|/gm)].map(([, name, value]) => [
+    name,
+    value,
+  ]);
+  const declared = Object.entries(template.findParameters('*')).map(([name, { Default = 'required' }]) => [
+    name,
+    String(Default),
+  ]);
+  assert.deepEqual(listed, declared);
+});
+
+test('both queues are encrypted, keep messages 14 days, and refuse plain HTTP, as does the bucket', () => {
+  template.resourceCountIs('AWS::SQS::Queue', 2);
+  template.allResourcesProperties('AWS::SQS::Queue', {
+    SqsManagedSseEnabled: true,
+    MessageRetentionPeriod: 1_209_600,
+  });
+  template.hasResourceProperties('AWS::SQS::Queue', { RedrivePolicy: { maxReceiveCount: 20 } });
+  const PolicyDocument = {
+    Statement: [{ Effect: 'Deny', Condition: { Bool: { 'aws:SecureTransport': 'false' } } }],
+  };
+  template.resourcePropertiesCountIs('AWS::SQS::QueuePolicy', { PolicyDocument }, 2);
+  template.hasResourceProperties('AWS::S3::BucketPolicy', { PolicyDocument });
+});
+
+test('the table has the key and expiry that the drainer expects', () => {
+  template.hasResourceProperties('AWS::DynamoDB::Table', {
+    AttributeDefinitions: [{ AttributeName: 'pk', AttributeType: 'S' }],
+    TimeToLiveSpecification: { AttributeName: 'expires', Enabled: true },
+  });
+});
+
+test('nothing can connect to a task, and nothing is billed by the hour at zero tasks', () => {
+  template.hasResourceProperties('AWS::EC2::SecurityGroup', { SecurityGroupIngress: Match.absent() });
+  for (const type of [
+    'EC2::SecurityGroupIngress',
+    'EC2::NatGateway',
+    'EC2::EIP',
+    'EC2::VPCEndpoint',
+    'KMS::Key',
+  ]) {
+    template.resourceCountIs(`AWS::${type}`, 0);
+  }
+  template.hasResourceProperties('AWS::DynamoDB::Table', { BillingMode: 'PAY_PER_REQUEST' });
+});
+
+test('the service leaves its count to the scaler, and rolls a failing deploy back', () => {
+  template.hasResourceProperties('AWS::ECS::Service', {
+    DesiredCount: Match.absent(),
+    DeploymentConfiguration: { DeploymentCircuitBreaker: { Enable: true, Rollback: true } },
+  });
+});
+
+test('the worker is confined, and has the longest time to stop', () => {
+  template.hasResourceProperties('AWS::ECS::TaskDefinition', {
+    ContainerDefinitions: [
+      {
+        StopTimeout: 120,
+        User: '65532:65532',
+        ReadonlyRootFilesystem: true,
+        LinuxParameters: { Capabilities: { Drop: ['ALL'] } },
+      },
+    ],
+  });
+});
+
+// The emulator drops this property.
+test('Architecture sets the runtime platform', () => {
+  template.hasResourceProperties('AWS::ECS::TaskDefinition', {
+    RuntimePlatform: { CpuArchitecture: { Ref: 'Architecture' } },
+  });
+});
+
+test('the wake function is called every minute', () => {
+  const wake = { 'Fn::GetAtt': ['WakeFunction', 'Arn'] };
+  template.hasResourceProperties('AWS::Events::Rule', {
+    ScheduleExpression: 'rate(1 minute)',
+    Targets: [{ Arn: wake }],
+  });
+  template.hasResourceProperties('AWS::Lambda::Permission', {
+    FunctionName: wake,
+    Principal: 'events.amazonaws.com',
+  });
+});
+
+test('three alarms notify a topic that CloudWatch may publish to', () => {
+  template.resourcePropertiesCountIs('AWS::CloudWatch::Alarm', { AlarmActions: [{ Ref: 'AlarmTopic' }] }, 3);
+  const allowed = {
+    Effect: 'Allow',
+    Action: 'sns:Publish',
+    Principal: { Service: 'cloudwatch.amazonaws.com' },
+  };
+  template.hasResourceProperties('AWS::SNS::TopicPolicy', {
+    PolicyDocument: { Statement: Match.arrayWith([Match.objectLike(allowed)]) },
+  });
+});

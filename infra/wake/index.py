@@ -1,0 +1,45 @@
+"""Raises the service from no task to one when jobs wait. The tasks' own scaler does the rest."""
+
+import json
+import os
+from typing import Any
+
+import boto3
+
+COUNTS = [
+    "ApproximateNumberOfMessages",
+    "ApproximateNumberOfMessagesNotVisible",
+    "ApproximateNumberOfMessagesDelayed",
+]
+
+sqs = boto3.client("sqs")
+ecs = boto3.client("ecs")
+dynamodb = boto3.client("dynamodb")
+
+
+def has_jobs() -> bool:
+    # Not the queue's metrics: after some idle hours they take up to 15 minutes to resume.
+    reply = sqs.get_queue_attributes(QueueUrl=os.environ["QUEUE_URL"], AttributeNames=COUNTS)
+    return any(int(reply["Attributes"][name]) for name in COUNTS)
+
+
+def document(kind: str) -> dict[str, Any]:
+    key = {"pk": {"S": f"{kind}#{os.environ['QUEUE_NAME']}"}}
+    reply = dynamodb.get_item(TableName=os.environ["TABLE"], Key=key, ConsistentRead=True)
+    doc = reply.get("Item", {}).get("doc")
+    return json.loads(doc["S"]) if doc else {}
+
+
+def handler(_event: object, _context: object) -> str:
+    cluster, service = os.environ["SERVICE"].split("/")
+    if not has_jobs():
+        return "idle"
+    if ecs.describe_services(cluster=cluster, services=[service])["services"][0]["desiredCount"]:
+        return "awake"
+    if document("pace").get("paused"):
+        return "paused"
+    if document("scaler").get("pinned") is not None:
+        return "pinned"
+    ecs.update_service(cluster=cluster, service=service, desiredCount=1)
+    print("jobs are waiting: started a task")
+    return "woken"
