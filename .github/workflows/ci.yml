@@ -1,0 +1,108 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+    tags: ["v*"]
+  pull_request:
+
+permissions:
+  contents: read
+
+env:
+  RUSTUP_TOOLCHAIN: "1.95"
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
+      - uses: Swatinem/rust-cache@v2
+      - uses: taiki-e/install-action@v2
+        with:
+          tool: cargo-deny,cargo-nextest
+      - uses: actions/setup-node@v5
+        with:
+          node-version: 20
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: scripts/test
+      - run: cargo deny check
+
+  binary:
+    if: github.ref_type == 'tag'
+    needs: test
+    strategy:
+      matrix:
+        include:
+          # The older Ubuntu, so that the binaries run on older glibc.
+          - { os: ubuntu-22.04, target: x86_64-unknown-linux-gnu }
+          - { os: ubuntu-22.04-arm, target: aarch64-unknown-linux-gnu }
+          - { os: macos-15, target: aarch64-apple-darwin }
+          - { os: macos-15-intel, target: x86_64-apple-darwin }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    env:
+      ARCHIVE: drainer-${{ matrix.target }}.tar.gz
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - run: cargo build --release --locked --bin drainer
+      - name: Check that it runs, and is the tagged version
+        run: |
+          target/release/drainer demo
+          test "$(target/release/drainer --version)" = "drainer ${GITHUB_REF_NAME#v}"
+      - run: tar -czf "$ARCHIVE" -C target/release drainer
+      - uses: actions/upload-artifact@v5
+        with:
+          name: ${{ env.ARCHIVE }}
+          path: ${{ env.ARCHIVE }}
+
+  image:
+    if: github.ref_type == 'tag'
+    needs: binary
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    permissions:
+      contents: read
+      packages: write
+    steps:
+      - uses: actions/checkout@v5
+      - uses: docker/setup-buildx-action@v3
+      - name: Check that it runs on a read-only root
+        run: |
+          docker buildx build --load --tag drainer .
+          docker run --rm --read-only --cap-drop ALL drainer demo
+      - uses: docker/login-action@v3
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Push both architectures
+        run: |
+          docker buildx build --platform linux/amd64,linux/arm64 --push \
+            --tag "ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}" .
+
+  release:
+    needs: [binary, image]
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/download-artifact@v6
+        with:
+          pattern: drainer-*
+          path: release
+          merge-multiple: true
+      - name: Publish the binaries and the template
+        working-directory: release
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          cp ../infra/template.yaml .
+          sha256sum ./* > SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes ./*
