@@ -26,6 +26,9 @@ mod aws;
 mod cli;
 mod clock;
 mod embed;
+#[cfg(test)]
+#[path = "../tests/cli/support/emulator.rs"]
+mod emulator;
 mod error;
 mod event;
 mod fleet;

@@ -24,6 +24,8 @@ const FRESH: Duration = secs(1);
 const PER_CALL: Duration = ms(165);
 /// The fleet's bookings a second. An item takes 1,000 writes, and a booking can need two.
 const FLEET_BOOKINGS: f64 = 450.0;
+/// How many peers a task supposes, when it joins a busy timeline and has not counted them yet.
+const CROWD: f64 = 50.0;
 /// Calls made without waiting, when a refusal shows what to ask for instead.
 const TRIES: u32 = 3;
 
@@ -79,8 +81,9 @@ struct Turn {
     end: Time,
     number: u64,
     appended: bool,
-    /// Bookings in the round before it, ours included, and the time that the others took.
+    /// Bookings in the round before it, ours included, and the time that we and the others took.
     peers: f64,
+    own: Duration,
     others: Duration,
 }
 
@@ -126,9 +129,15 @@ impl Booker {
         });
     }
 
-    /// The part of a round that is ours: an equal part, or all that the others left.
+    /// The part of a round that is ours: an equal part, or more while the others leave it.
     fn share(&self) -> Duration {
-        self.turn.map_or(ROUND / 4, |turn| ROUND.div_f64(turn.peers).max(ROUND.saturating_sub(turn.others)))
+        let Some(Turn { peers, own, others, .. }) = self.turn else {
+            let is_crowded = self.seen.is_some_and(|seen| seen.last > Some(self.heard_at));
+            return ROUND.div_f64(if is_crowded { CROWD } else { 4.0 });
+        };
+        // Every task sees the same room. If each took all of it, the timeline would jam and drain by turns.
+        let left = ROUND.saturating_sub(others);
+        ROUND.div_f64(peers).max(left.min(own + left.saturating_sub(own).div_f64(peers)))
     }
 
     /// The part of the limit that this task can expect.
@@ -217,15 +226,14 @@ impl Booker {
     }
 
     fn take_turn(&mut self, booking: &Booking, first: Time, end: Time, number: u64) {
-        let at = booking.asked_at;
-        let (peers, others) = self.turn.map_or((2.0, ROUND), |before| {
+        let (at, appended) = (booking.asked_at, matches!(booking.advance, Advance::Append { .. }));
+        let (peers, others) = self.turn.map_or((if appended { CROWD } else { 2.0 }, ROUND), |before| {
             // After a long absence, a second's bookings stand for a round's.
             let bookings =
                 number.saturating_sub(before.number) as f64 / (at - before.at).as_secs_f64().max(1.0);
             (bookings.max(1.0), first - (before.end + booking.gap))
         });
-        let appended = matches!(booking.advance, Advance::Append { .. });
-        self.turn = Some(Turn { at, end, number, appended, peers, others });
+        self.turn = Some(Turn { at, end, number, appended, peers, own: booking.gap * booking.slots, others });
         self.waiting_since = None;
         self.rest(at);
         self.not_before =

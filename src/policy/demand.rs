@@ -28,8 +28,12 @@ impl Slots {
 
     /// How many requests could start within `window`, counting slots about to free.
     pub fn starts_within(self, window: Duration) -> usize {
-        let turns = |mean: Duration| window.div_duration_f64(mean.max(Duration::from_micros(100)));
-        self.free().saturating_add((self.total as f64 * self.mean_duration.map_or(0.0, turns)) as usize)
+        let turns = self
+            .mean_duration
+            .map_or(0.0, |mean| window.div_duration_f64(mean.max(Duration::from_micros(100))));
+        // A busy slot frees at any moment of its first turn, and one filled now only after a whole turn.
+        let freed = self.busy as f64 * turns + self.free() as f64 * (turns - 1.0).max(0.0);
+        self.free().saturating_add(freed as usize)
     }
 
     /// How many jobs to keep in hand: about a second of starts at `per_second`, and no more than the

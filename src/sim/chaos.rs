@@ -1,0 +1,194 @@
+//! Each seed draws a fleet, a workload and a run of faults. `SIM_SEEDS=17..18` replays one.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use tokio::time::{sleep, sleep_until};
+
+use super::api::Script;
+use super::fleet::Fleet;
+use super::promises::{self, Verdict};
+use super::queue::FakeQueue;
+use super::simulate;
+use crate::policy::ledger::{Quota, Unit};
+use crate::policy::rate::Rate;
+use crate::time::{ms, secs};
+
+/// Faults begin in the first of these stretches, and the fleet must have recovered by the second.
+const CHAOS: Range<u64> = 0..15;
+const CALM: Range<u64> = 32..42;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    Crash,
+    Freeze,
+    Deploy,
+    Storm,
+    Outage,
+    Duplicates,
+    QueueLosesReplies,
+    QueueSilent,
+    TableLosesReplies,
+    TableSilent,
+    TableSlow,
+    TableEmptied,
+}
+
+use Fault::*;
+
+const FAULTS: [Fault; 12] = [
+    Crash,
+    Freeze,
+    Deploy,
+    Storm,
+    Outage,
+    Duplicates,
+    QueueLosesReplies,
+    QueueSilent,
+    TableLosesReplies,
+    TableSilent,
+    TableSlow,
+    TableEmptied,
+];
+
+fn inflict(fault: Fault, fleet: &mut Fleet) {
+    let (length, victim) = (ms(fastrand::u64(200..6000)), fastrand::usize(..fleet.tasks.len()));
+    match fault {
+        Crash => {
+            fleet.tasks.swap_remove(victim).handle.abort();
+            fleet.start(1);
+        }
+        Freeze => fleet.tasks[victim].freeze(length),
+        Deploy => {
+            let old = std::mem::take(&mut fleet.tasks);
+            fleet.start(old.len());
+            tokio::spawn(async move {
+                sleep(length).await;
+                old.iter().for_each(|task| task.controls.stop.cancel());
+            });
+        }
+        Storm => fleet.api.0.lock().storms.begin(length),
+        Outage => fleet.api.0.lock().outages.begin(length),
+        Duplicates => fleet.queue.contents.lock().duplicates = 0.1,
+        QueueLosesReplies => fleet.queue.contents.lock().lost_replies = 0.1,
+        QueueSilent => fleet.queue.contents.lock().silences.begin(length),
+        TableLosesReplies => fleet.table.contents.lock().lost_replies = 0.2,
+        TableSilent => fleet.table.contents.lock().silences.begin(length),
+        TableSlow => fleet.table.contents.lock().slow_spells.begin(length),
+        TableEmptied => fleet.table.contents.lock().items.clear(),
+    }
+}
+
+async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
+    let (per_second, tasks) = (fastrand::u64(4..16), fastrand::usize(1..6));
+    let mut fleet = Fleet::new(&format!("{per_second}/s"), 60);
+    fleet.queue = FakeQueue::new(secs(fastrand::u64(5..30)), secs(fastrand::u64(1..5)));
+    fleet.skew = fleet.limits.headroom.tolerated_skew(secs(1));
+    let extra = fastrand::u8(..8);
+    match extra {
+        0 => fleet.limits.burst = 5,
+        1 => fleet
+            .limits
+            .quotas
+            .push(Quota { unit: Unit::Requests, rate: Rate { count: per_second * 6, period: secs(10) } }),
+        2 => fleet.limits.max_in_flight = Some(per_second as usize),
+        _ => {}
+    }
+    plant(&mut fleet);
+    let longest = fastrand::u64(10..3000);
+    fleet.enqueue((0..per_second * (CALM.end + 2)).map(|job| Script {
+        duration: ms(if job == 7 { 40_000 } else { fastrand::u64(1..longest) }),
+        failures: u32::from(job % 50 == 1),
+        is_hopeless: job % 50 == 2,
+    }));
+    fleet.start(tasks);
+
+    let mut times: Vec<_> =
+        (0..fastrand::usize(..6)).map(|_| ms(fastrand::u64(..CHAOS.end * 1000))).collect();
+    times.sort();
+    let mut faults = BTreeSet::new();
+    for time in times {
+        sleep_until(fleet.began + time).await;
+        // An emptied table forgets quotas and open requests. A job charged at the edge of one outage is
+        // charged in the next too.
+        let is_fair = |fault: &Fault| match fault {
+            TableEmptied => !matches!(extra, 1 | 2),
+            Outage => !faults.contains(&Outage),
+            _ => true,
+        };
+        let fault = fastrand::choice(FAULTS).filter(is_fair).unwrap_or(Storm);
+        inflict(fault, &mut fleet);
+        faults.insert(fault);
+    }
+    sleep_until(fleet.began + secs(CHAOS.end + 3)).await;
+    fleet.table.contents.lock().lost_replies = 0.0;
+    {
+        let mut queue = fleet.queue.contents.lock();
+        (queue.duplicates, queue.lost_replies) = (0.0, 0.0);
+    }
+    let drained = fleet.drained(secs(3600)).await;
+
+    let had = |any: &[Fault]| any.iter().any(|fault| faults.contains(fault));
+    let verdict = promises::the_limit_holds(&fleet)
+        .and(if drained { Ok(()) } else { Err("promise 3: jobs are left after an hour".into()) })
+        .and(promises::no_job_is_lost(
+            &fleet,
+            had(&[Crash, Freeze, Duplicates, QueueLosesReplies, QueueSilent]),
+        ))
+        // A failure at the very end of an outage looks like the job's own, because the next request passes.
+        .and(promises::only_its_own_failures_count(&fleet, |job| job % 50 > 2, u32::from(had(&[Outage]))))
+        // After a storm the fleet rightly stays below the limit for a while, and a quota or a cap holds it there.
+        .and(if had(&[Storm]) || matches!(extra, 1 | 2) {
+            Ok(())
+        } else {
+            promises::the_limit_is_used(&fleet, CALM)
+        });
+    verdict.map_err(|broken| format!("{broken} ({tasks} tasks at {per_second}/s, {faults:?})"))
+}
+
+/// What went wrong, for each seed where something did.
+fn failures(seeds: Range<u64>, plant: fn(&mut Fleet)) -> Vec<String> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let run = |seed: u64| {
+        let verdict =
+            std::panic::catch_unwind(|| simulate(seed, scenario(plant))).unwrap_or(Err("panicked".into()));
+        verdict.err().map(|broken| format!("SIM_SEEDS={seed}..{}: {broken}", seed + 1))
+    };
+    std::thread::scope(|scope| {
+        let part = |first: usize| seeds.clone().skip(first).step_by(threads);
+        let threads: Vec<_> = (0..threads)
+            .map(part)
+            .map(|seeds| scope.spawn(move || seeds.filter_map(run).collect::<Vec<_>>()))
+            .collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn the_promises_hold_for_every_seed() {
+    let seeds = std::env::var("SIM_SEEDS").unwrap_or("0..300".into());
+    let (first, end) = seeds.split_once("..").expect("SIM_SEEDS is a range, such as 0..10000");
+    let failures = failures(first.parse().unwrap()..end.parse().unwrap(), |_| {});
+    assert!(failures.is_empty(), "{} seeds failed:\n{}", failures.len(), failures.join("\n"));
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let wasteful = |fleet: &mut Fleet| fleet.limits.headroom.0 = 0.2;
+    assert_eq!(failures(0..4, wasteful), failures(0..4, wasteful));
+    assert_ne!(failures(0..4, wasteful), failures(4..8, wasteful));
+}
+
+#[test]
+fn each_planted_fault_is_caught() {
+    let caught = |promise: &str, plant: fn(&mut Fleet)| {
+        let caught =
+            (0..40).any(|seed| failures(seed..seed + 1, plant).iter().any(|broken| broken.contains(promise)));
+        assert!(caught, "{promise} was broken, and no seed noticed");
+    };
+    caught("promise 1", |fleet| fleet.shares_table = false);
+    caught("promise 1", |fleet| fleet.skew *= 20);
+    caught("promise 2", |fleet| fleet.limits.headroom.0 = 0.05);
+    caught("promise 3", |fleet| fleet.api.0.lock().drops_results = true);
+    caught("promise 4", |fleet| fleet.api.0.lock().blames_jobs_for_throttles = true);
+}

@@ -1,0 +1,16 @@
+//! The binary, against real sockets and an AWS emulator.
+
+mod auth;
+mod enqueue;
+mod fleet;
+mod formats;
+mod input;
+mod limits;
+mod operate;
+mod own_code;
+mod recipes;
+mod replies;
+mod run;
+mod settings;
+mod support;
+mod work;

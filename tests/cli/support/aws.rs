@@ -1,0 +1,112 @@
+//! An emulator with the queues `jobs` and `dead`, the table `limits` and the bucket `results`.
+
+use std::sync::LazyLock;
+
+use super::emulator::Emulator;
+use super::{Api, Dir, Hit, RUNTIME, Reply, Value, json};
+
+pub static CLIENT: LazyLock<reqwest::Client> =
+    LazyLock::new(|| reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).build().unwrap());
+
+pub struct Aws(Emulator);
+
+fn signed(service: &str) -> String {
+    format!(
+        "AWS4-HMAC-SHA256 Credential=test/20260101/us-east-1/{service}/aws4_request, SignedHeaders=host, Signature=0"
+    )
+}
+
+impl Aws {
+    pub fn start() -> Aws {
+        let aws = Aws(Emulator::start());
+        aws.sqs("CreateQueue", json!({"QueueName": "dead"}));
+        let policy =
+            json!({"deadLetterTargetArn": aws.attributes("dead")["QueueArn"], "maxReceiveCount": 20});
+        aws.sqs(
+            "CreateQueue",
+            json!({"QueueName": "jobs", "Attributes": {"RedrivePolicy": policy.to_string()}}),
+        );
+        let key = json!([{"AttributeName": "pk", "KeyType": "HASH"}]);
+        let types = json!([{"AttributeName": "pk", "AttributeType": "S"}]);
+        aws.dynamodb("CreateTable", json!({"TableName": "limits", "KeySchema": key, "AttributeDefinitions": types, "BillingMode": "PAY_PER_REQUEST"}));
+        let bucket = CLIENT.put(format!("{}/results", aws.url())).header("authorization", signed("s3"));
+        RUNTIME.block_on(async { bucket.send().await }).unwrap().error_for_status().unwrap();
+        aws
+    }
+
+    pub fn url(&self) -> &str {
+        &self.0.url
+    }
+
+    /// As [`Dir::of`], and pointed at the queue `jobs`.
+    pub fn dir(&self, api: &Api, jobs: &str) -> Dir {
+        Dir::of(api, jobs)
+            .with("AWS_ENDPOINT_URL", self.url())
+            .with("DRAINER_QUEUE", "jobs")
+            .with("DRAINER_POLL_WAIT", "1s")
+    }
+
+    /// A way to the emulator on which `intercept` may answer in its place.
+    pub fn behind(&self, intercept: impl Fn(&Hit) -> Option<Reply> + Send + Sync + 'static) -> Api {
+        let url = self.url().to_owned();
+        Api::start(move |hit| intercept(hit).unwrap_or_else(|| Reply::from(&url)))
+    }
+
+    fn call(&self, service: &str, target: String, request: Value) -> Value {
+        let request = CLIENT.post(self.url()).body(request.to_string()).header("x-amz-target", &target);
+        let request = request
+            .header("content-type", "application/x-amz-json-1.0")
+            .header("authorization", signed(service));
+        let (status, text) = RUNTIME.block_on(async {
+            let reply = request.send().await.unwrap();
+            (reply.status(), reply.text().await.unwrap())
+        });
+        assert!(status.is_success(), "{target}: {text}");
+        serde_json::from_str(&text).unwrap_or_default()
+    }
+
+    pub fn sqs(&self, action: &str, request: Value) -> Value {
+        self.call("sqs", format!("AmazonSQS.{action}"), request)
+    }
+
+    pub fn dynamodb(&self, action: &str, request: Value) -> Value {
+        self.call("dynamodb", format!("DynamoDB_20120810.{action}"), request)
+    }
+
+    /// Calls `action` on the queue of this name.
+    pub fn on(&self, queue: &str, action: &str, mut request: Value) -> Value {
+        request["QueueUrl"] = self.sqs("GetQueueUrl", json!({"QueueName": queue}))["QueueUrl"].take();
+        self.sqs(action, request)
+    }
+
+    pub fn attributes(&self, queue: &str) -> Value {
+        self.on(queue, "GetQueueAttributes", json!({"AttributeNames": ["All"]}))["Attributes"].take()
+    }
+
+    pub fn send(&self, body: impl ToString) {
+        self.on("jobs", "SendMessage", json!({"MessageBody": body.to_string()}));
+    }
+
+    pub fn tag(&self, tags: Value) {
+        self.on("jobs", "TagQueue", json!({"Tags": tags}));
+    }
+
+    /// Visible, in flight and delayed.
+    pub fn counts(&self, queue: &str) -> [u64; 3] {
+        let found = self.attributes(queue);
+        ["", "NotVisible", "Delayed"].map(|kind| {
+            found[format!("ApproximateNumberOfMessages{kind}")].as_str().unwrap().parse().unwrap()
+        })
+    }
+
+    pub fn receive_all(&self, queue: &str) -> Vec<Value> {
+        let ask = json!({"MaxNumberOfMessages": 10, "MessageAttributeNames": ["All"]});
+        let batch = || {
+            self.on(queue, "ReceiveMessage", ask.clone())["Messages"]
+                .as_array()
+                .filter(|it| !it.is_empty())
+                .cloned()
+        };
+        std::iter::from_fn(batch).flatten().collect()
+    }
+}
