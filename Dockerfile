@@ -25,9 +25,11 @@ ENV CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=x86_64-linux-gnu-gcc \
 WORKDIR /src
 COPY . .
 # Downloads and compiled dependencies stay in the caches, so a rebuild compiles this crate alone.
+# Cargo goes by file times, so without `touch` an older checkout would get the cached, newer binary.
 RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
     --mount=type=cache,target=/src/target,sharing=locked \
-    cargo build --release --locked --bin drainer --target "$(cat /triple)" \
+    touch src/lib.rs src/main.rs \
+ && cargo build --release --locked --bin drainer --target "$(cat /triple)" \
  && cp "target/$(cat /triple)/release/drainer" /drainer
 
 # glibc and CA roots, with no shell or package manager.
