@@ -74,7 +74,7 @@ Parameters:
   Flags:
     Type: String
     Default: ""
-    AllowedPattern: (?!(.* )?--(queue|dlq|table|budget|share|service|out|metrics|until-empty|rate|base-url|forward|min-tasks|max-tasks|concurrency|header)([ =]|$))(\S+( \S+)*)?
+    AllowedPattern: (?!(.* )?--(queue|dlq|table|budget|share|service|out|metrics|until-empty|rate|base-url|forward|min-tasks|max-tasks|concurrency|header|health-socket)([ =]|$))(\S+( \S+)*)?
     ConstraintDescription: must be separated by single spaces, and not repeat what the stack sets
     Description: "Further flags of drainer work, split at each space, such as: --quota 5000/d --timeout 30s"
   Concurrency:
@@ -466,17 +466,7 @@ Resources:
       PolicyDocument:
         Statement:
         - Action:
-          - sqs:GetQueueUrl
           - sqs:GetQueueAttributes
-          Effect: Allow
-          Resource:
-          - Fn::GetAtt:
-            - Jobs
-            - Arn
-          - Fn::GetAtt:
-            - DeadLetters
-            - Arn
-        - Action:
           - sqs:ListQueueTags
           - sqs:SendMessage
           Effect: Allow
@@ -517,7 +507,9 @@ Resources:
             Fn::GetAtt:
             - Jobs
             - Arn
-        - Action: sqs:SendMessage
+        - Action:
+          - sqs:GetQueueAttributes
+          - sqs:SendMessage
           Effect: Allow
           Resource:
             Fn::GetAtt:
@@ -534,7 +526,6 @@ Resources:
               - /results/*
         - Action:
           - ecs:DescribeTasks
-          - ecs:GetTaskProtection
           - ecs:UpdateTaskProtection
           Effect: Allow
           Resource:
@@ -779,6 +770,7 @@ Resources:
   WorkersService:
     Type: AWS::ECS::Service
     Properties:
+      AvailabilityZoneRebalancing: DISABLED
       CapacityProviderStrategy:
       - CapacityProvider:
           Fn::If:
@@ -850,6 +842,8 @@ Resources:
           Principal:
             Service: lambda.amazonaws.com
         Version: "2012-10-17"
+    DependsOn:
+    - WorkersService
   WakeRoleDefaultPolicy:
     Type: AWS::IAM::Policy
     Properties:
@@ -895,6 +889,8 @@ Resources:
       PolicyName: WakeRoleDefaultPolicy
       Roles:
       - Ref: WakeRole
+    DependsOn:
+    - WorkersService
   WakeFunction:
     Type: AWS::Lambda::Function
     Properties:
@@ -902,19 +898,19 @@ Resources:
       - arm64
       Code:
         ZipFile: |
-          """Raises the service from no task to one when jobs wait. The tasks' own scaler does the rest."""
+          """Raises the service from no task to one when one is needed. The tasks' own scaler does the rest."""
 
           import json
           import os
-          from typing import Any
+          from typing import Any, Final
 
           import boto3
 
-          COUNTS = [
+          COUNTS: Final = (
               "ApproximateNumberOfMessages",
               "ApproximateNumberOfMessagesNotVisible",
               "ApproximateNumberOfMessagesDelayed",
-          ]
+          )
 
           sqs = boto3.client("sqs")
           ecs = boto3.client("ecs")
@@ -936,7 +932,8 @@ Resources:
 
           def handler(_event: object, _context: object) -> str:
               cluster, service = os.environ["SERVICE"].split("/")
-              if not has_jobs():
+              # With no task there is no scaler to notice a raised minimum.
+              if os.environ["MIN_TASKS"] == "0" and not has_jobs():
                   return "idle"
               if ecs.describe_services(cluster=cluster, services=[service])["services"][0]["desiredCount"]:
                   return "awake"
@@ -945,7 +942,7 @@ Resources:
               if document("scaler").get("pinned") is not None:
                   return "pinned"
               ecs.update_service(cluster=cluster, service=service, desiredCount=1)
-              print("jobs are waiting: started a task")
+              print("started a task")
               return "woken"
       Description: Starts a drainer task when jobs wait and none runs
       Environment:
@@ -963,6 +960,8 @@ Resources:
             - ""
             - - Ref: Cluster
               - /drainer
+          MIN_TASKS:
+            Ref: MinTasks
       Handler: index.handler
       LoggingConfig:
         LogFormat: JSON
@@ -979,6 +978,7 @@ Resources:
     DependsOn:
     - WakeRoleDefaultPolicy
     - WakeRole
+    - WorkersService
   WakeSchedule:
     Type: AWS::Events::Rule
     Properties:
@@ -990,6 +990,8 @@ Resources:
           - WakeFunction
           - Arn
         Id: Target0
+    DependsOn:
+    - WorkersService
   WakePermission:
     Type: AWS::Lambda::Permission
     Properties:
@@ -1003,6 +1005,8 @@ Resources:
         Fn::GetAtt:
         - WakeSchedule
         - Arn
+    DependsOn:
+    - WorkersService
   AlarmTopic:
     Type: AWS::SNS::Topic
   AlarmTopicPolicy:
@@ -1307,18 +1311,14 @@ Resources:
       Path: /
       PolicyDocument:
         Statement:
-        - Action:
-          - sqs:GetQueueUrl
-          - sqs:GetQueueAttributes
+        - Action: sqs:GetQueueUrl
           Effect: Allow
           Resource:
-          - Fn::GetAtt:
+            Fn::GetAtt:
             - Jobs
             - Arn
-          - Fn::GetAtt:
-            - DeadLetters
-            - Arn
         - Action:
+          - sqs:GetQueueAttributes
           - sqs:ListQueueTags
           - sqs:SendMessage
           Effect: Allow
@@ -1358,18 +1358,14 @@ Resources:
       Path: /
       PolicyDocument:
         Statement:
-        - Action:
-          - sqs:GetQueueUrl
-          - sqs:GetQueueAttributes
+        - Action: sqs:GetQueueUrl
           Effect: Allow
           Resource:
-          - Fn::GetAtt:
+            Fn::GetAtt:
             - Jobs
             - Arn
-          - Fn::GetAtt:
-            - DeadLetters
-            - Arn
         - Action:
+          - sqs:GetQueueAttributes
           - sqs:ListQueueTags
           - sqs:SendMessage
           Effect: Allow
@@ -1402,6 +1398,8 @@ Resources:
               - Ref: Cluster
               - /drainer
         - Action:
+          - sqs:GetQueueUrl
+          - sqs:GetQueueAttributes
           - sqs:ReceiveMessage
           - sqs:DeleteMessage
           - sqs:ChangeMessageVisibility

@@ -18,25 +18,28 @@ const SETTLE = ['sqs:DeleteMessage', 'sqs:ChangeMessageVisibility'];
 
 /** `drainer enqueue`, which also counts the batch and wakes the service. */
 export function producerStatements(resources: Resources): iam.PolicyStatement[] {
-  const { queue, deadLetterQueue, table, cluster } = resources;
+  return [allow(['sqs:GetQueueUrl'], resources.queue.queueArn), ...sendStatements(resources)];
+}
+
+function sendStatements(resources: Resources): iam.PolicyStatement[] {
+  const { queue, table, cluster } = resources;
   return [
-    allow(['sqs:GetQueueUrl', 'sqs:GetQueueAttributes'], queue.queueArn, deadLetterQueue.queueArn),
-    allow(['sqs:ListQueueTags', 'sqs:SendMessage'], queue.queueArn),
+    allow(['sqs:GetQueueAttributes', 'sqs:ListQueueTags', 'sqs:SendMessage'], queue.queueArn),
     allow(['dynamodb:BatchGetItem', 'dynamodb:UpdateItem'], table.tableArn),
     allow(['ecs:DescribeServices', 'ecs:UpdateService'], serviceArn(cluster)),
     ...keyStatements(resources),
   ];
 }
 
-/** `drainer work`. It produces too: a long retry is a delayed copy. */
+/** `drainer work`. It sends too: a long retry is a delayed copy. */
 export function workerStatements(resources: Resources): iam.PolicyStatement[] {
   const { queue, deadLetterQueue, bucket, cluster } = resources;
   return [
-    ...producerStatements(resources),
+    ...sendStatements(resources),
     allow(['sqs:ReceiveMessage', ...SETTLE], queue.queueArn),
-    allow(['sqs:SendMessage'], deadLetterQueue.queueArn),
+    allow(['sqs:GetQueueAttributes', 'sqs:SendMessage'], deadLetterQueue.queueArn),
     allow(['s3:PutObject'], bucket.arnForObjects(`${RESULTS_PREFIX}/*`)),
-    allow(['ecs:DescribeTasks', 'ecs:GetTaskProtection', 'ecs:UpdateTaskProtection'], anyTaskArn(cluster)),
+    allow(['ecs:DescribeTasks', 'ecs:UpdateTaskProtection'], anyTaskArn(cluster)),
     // Its only resource type is the container instance, which Fargate lacks.
     new iam.PolicyStatement({
       actions: ['ecs:ListTasks'],
@@ -51,7 +54,10 @@ export function operatorStatements(resources: Resources): iam.PolicyStatement[] 
   const { queue, deadLetterQueue, table, bucket } = resources;
   return [
     ...producerStatements(resources),
-    allow(['sqs:ReceiveMessage', ...SETTLE], deadLetterQueue.queueArn),
+    allow(
+      ['sqs:GetQueueUrl', 'sqs:GetQueueAttributes', 'sqs:ReceiveMessage', ...SETTLE],
+      deadLetterQueue.queueArn,
+    ),
     // `check` probes these with a made-up receipt. With no right to receive, no real one is to be had.
     allow(SETTLE, queue.queueArn),
     allow(['dynamodb:DescribeTable', 'dynamodb:DescribeTimeToLive'], table.tableArn),

@@ -23,7 +23,7 @@ import type { DrainerProps } from './props';
 import { createService } from './service';
 import { createBucket, createQueues, createTable, resultsUri } from './storage';
 import { createTaskDefinition } from './task';
-import { problems } from './validate';
+import { DEFAULT_MIN_TASKS, problems } from './validate';
 import { Wake } from './wake';
 
 /** A queue, and a Fargate service that drains it at the API's rate limit and scales to zero. */
@@ -66,7 +66,9 @@ export class Drainer extends Construct {
     });
     const task = createTaskDefinition(this, props, resources, this.logGroup);
     this.service = createService(this, props, resources.cluster, task);
-    new Wake(this, 'Wake', resources, this.logGroup);
+    const wake = new Wake(this, 'Wake', resources, this.logGroup, props.minTasks ?? DEFAULT_MIN_TASKS);
+    // It is deleted first, or it could wake a service that is being deleted.
+    wake.node.addDependency(this.service.node.findChild('Service'));
 
     const alarms = new Alarms(this, 'Alarm', resources, props.deadline ?? Duration.hours(6));
     this.alarmTopic = alarms.topic;

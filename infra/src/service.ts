@@ -28,6 +28,8 @@ export function createService(
     // Old and new tasks share the limit through the table, so they may overlap.
     minHealthyPercent: 100,
     maxHealthyPercent: 200,
+    // On by default. Its extra tasks would look surplus to the workers, which would retire them.
+    availabilityZoneRebalancing: ecs.AvailabilityZoneRebalancing.DISABLED,
     propagateTags: ecs.PropagatedTagSource.SERVICE,
   });
   // The first task starts at once, and must be able to pull its image.

@@ -2,6 +2,7 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import {
   Duration,
+  Tokenization,
   Validations,
   aws_events as events,
   aws_events_targets as targets,
@@ -15,7 +16,13 @@ import { servicePath } from './cluster';
 
 /** Starts the first task for producers other than `drainer enqueue`, within a minute. */
 export class Wake extends Construct {
-  constructor(scope: Construct, id: string, resources: Resources, logGroup: logs.ILogGroup) {
+  constructor(
+    scope: Construct,
+    id: string,
+    resources: Resources,
+    logGroup: logs.ILogGroup,
+    minTasks: number,
+  ) {
     super(scope, id);
     // Lambda's default role may write to every log group.
     const role = new iam.Role(this, 'Role', { assumedBy: new iam.ServicePrincipal('lambda.amazonaws.com') });
@@ -37,6 +44,7 @@ export class Wake extends Construct {
         QUEUE_NAME: resources.queue.queueName,
         TABLE: resources.table.tableName,
         SERVICE: servicePath(resources.cluster),
+        MIN_TASKS: Tokenization.stringifyNumber(minTasks),
       },
       logGroup,
       // Lambda's own lines, three a minute, would bury the workers'.

@@ -2,7 +2,8 @@ import { CfnParameter, aws_logs as logs, type CfnParameterProps, type Stack } fr
 import { DEFAULT_MAX_TASKS, DEFAULT_MIN_TASKS, RESERVED_FLAGS } from '../src/validate';
 
 const BOOLEAN = ['true', 'false'];
-const REFUSED_FLAGS = [...RESERVED_FLAGS, 'concurrency', 'header'];
+// The health check is a command of its own, and would not see `--health-socket`.
+const REFUSED_FLAGS = [...RESERVED_FLAGS, 'concurrency', 'header', 'health-socket'];
 const RETENTIONS = Object.values(logs.RetentionDays).filter(
   (days) => typeof days === 'number' && days !== logs.RetentionDays.INFINITE,
 );

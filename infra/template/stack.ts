@@ -51,6 +51,7 @@ export class TemplateStack extends Stack {
       architecture: ecs.CpuArchitecture.of(p.Architecture.valueAsString),
       queueName: Aws.STACK_NAME,
       deadline: Duration.hours(p.DeadlineHours.valueAsNumber),
+      // eslint-disable-next-line @typescript-eslint/no-unsafe-enum-assignment -- The parameter allows only its values.
       logRetention: p.LogRetentionDays.valueAsNumber,
     });
     this.task.family = Aws.STACK_NAME;

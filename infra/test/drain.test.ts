@@ -1,4 +1,5 @@
 import assert from 'node:assert/strict';
+import type { ServerResponse } from 'node:http';
 import { join } from 'node:path';
 import { after, before, test } from 'node:test';
 import { Emulator } from './support/emulator';
@@ -29,14 +30,16 @@ let producer: Recorder;
 let operator: Recorder;
 const requests: { url?: string; authorization?: string }[] = [];
 let isMended = false;
+let held: ServerResponse | undefined;
 
 before(async () => {
   aws = await Emulator.start();
   const api = await serve(({ url, headers }, _body, response) => {
     requests.push({ url, authorization: headers.authorization });
-    response.statusCode = url === '/v1/broken' && !isMended ? 404 : 200;
-    // Long enough for its lease to be renewed.
-    setTimeout(() => response.end('{}'), url === '/v1/users/0' ? 5000 : 0);
+    if (url === '/v1/broken' && !isMended) response.statusCode = 404;
+    if (url === '/v1/failing') response.statusCode = 500;
+    if (url === '/v1/held') held = response;
+    else response.end('{}');
   });
   const secret = ['--name', 'token', '--secret-string', TOKEN, '--query', 'ARN'];
   stack = await Deployed.create(aws, QUEUE, {
@@ -44,11 +47,15 @@ before(async () => {
     Rate: '20/s',
     Header: 'Authorization: Bearer ${API_TOKEN}',
     SecretArn: (await aws.cli('secretsmanager', 'create-secret', ...secret)) as string,
-    Flags: '--poll-wait 1s --visibility-timeout 6s --scale-in-after 5s',
+    Flags: '--poll-wait 1s --visibility-timeout 15s --scale-in-after 5s --backoff 5m',
   });
   await aws.cli('events', 'disable-rule', '--name', stack.id('WakeSchedule'));
   await stack.setDesiredCount(0);
-  [fargate, producer, operator] = await Promise.all([Fargate.start(stack), record(aws), record(aws)]);
+  [fargate, producer, operator] = await Promise.all([
+    Fargate.start(stack, { checksHealth: true }),
+    record(aws),
+    record(aws),
+  ]);
 });
 after(() => aws.stop());
 
@@ -57,10 +64,10 @@ function succeeded({ code, stdout, stderr }: Ended): string {
   return stdout;
 }
 
-async function enqueue(urls: string[]): Promise<void> {
+async function enqueue(urls: string[], ...flags: string[]): Promise<void> {
   const lines = urls.map((url) => `${JSON.stringify({ id: url, url })}\n`).join('');
   const env = { ...producer.env, DRAINER_BIN: DRAINER };
-  succeeded(await run(join(ROOT, 'scripts/enqueue'), ['-', '--queue', QUEUE], env, lines));
+  succeeded(await run(join(ROOT, 'scripts/enqueue'), ['-', '--queue', QUEUE, ...flags], env, lines));
 }
 
 async function operate(...args: string[]): Promise<string> {
@@ -74,7 +81,7 @@ async function status(): Promise<Record<string, unknown>> {
 async function resultsInBucket(): Promise<{ id: string; outcome: string }[]> {
   const Bucket = stack.id('Results');
   const { Contents = [] } = await aws.s3.listObjectsV2({ Bucket });
-  const objects = Contents.map(async ({ Key }) =>
+  const objects = Contents.filter(({ Key }) => Key?.endsWith('.jsonl')).map(async ({ Key }) =>
     (await aws.s3.getObject({ Bucket, Key })).Body?.transformToString(),
   );
   return jsonLines((await Promise.all(objects)).join(''));
@@ -83,11 +90,15 @@ async function resultsInBucket(): Promise<{ id: string; outcome: string }[]> {
 const urls = Array.from({ length: JOBS }, (_, n) => `/users/${n}`);
 
 test('enqueue wakes the service, and its task is healthy', async () => {
-  await enqueue([...urls, '/broken']);
+  await enqueue([...urls, '/broken'], '--batch', 'first');
   assert.equal(await stack.desiredCount(), 1);
   await eventually('a request', () => requests.length > 0 || fargate.ended.length > 0);
   assert.deepEqual(fargate.ended, []);
   succeeded(await fargate.healthCheck());
+  await eventually('status to show it', async () => {
+    const { tasks, limit_per_second } = await status();
+    return tasks === 1 && limit_per_second === 20;
+  });
 });
 
 test('the batch drains into the bucket, through a deploy, with the secret on each request', async () => {
@@ -99,13 +110,20 @@ test('the batch drains into the bucket, through a deploy, with the secret on eac
   const outcomes = (await resultsInBucket()).map(({ id, outcome }) => `${id} ${outcome}`);
   assert.deepEqual(outcomes.sort(), ['/broken dead', ...urls.map((url) => `${url} done`)].sort());
   assert.deepEqual(new Set(requests.map((each) => each.authorization)), new Set([`Bearer ${TOKEN}`]));
-  assert.ok(fargate.ended.length > 0, 'the deploy replaced no task');
+  await eventually('the old task to stop', () => fargate.ended.length > 0);
 });
 
 test("with the queue's name alone, an operator finds counts, results and dead letters", async () => {
-  await eventually('the counts', async () => (await status()).done === JOBS);
-  const { dead, limit_per_second } = await status();
-  assert.deepEqual({ dead, limit_per_second }, { dead: 1, limit_per_second: 20 });
+  const waited = await run(
+    DRAINER,
+    ['wait', '--queue', QUEUE, '--batch', 'first', '--timeout', '2m'],
+    operator.env,
+  );
+  assert.equal(waited.code, 1, `one job is dead: ${waited.stderr}`);
+  await eventually('the counts', async () => {
+    const { done, dead } = await status();
+    return done === JOBS && dead === 1;
+  });
   assert.equal(jsonLines(await operate('results')).length, JOBS + 1);
   assert.match(await operate('dlq', 'list'), /\/broken/);
   await operate('check');
@@ -115,21 +133,51 @@ test('a redriven job is done, and the service then scales to zero', async () => 
   isMended = true;
   await operate('dlq', 'redrive');
   await eventually('its result', async () => (await resultsInBucket()).length === JOBS + 2);
-  await eventually('no task', async () => (await stack.desiredCount()) === 0 && fargate.running === 0, 120);
+  await eventually('no task', async () => (await stack.desiredCount()) === 0 && fargate.running === 0);
 });
 
-test('the wake function heeds what pause and scale write', async () => {
-  await operate('set-rate', '5/s');
-  await operate('pause');
-  await aws.sqs.sendMessage({ QueueUrl: stack.id('Jobs'), MessageBody: '{"url": "/plain"}' });
-  assert.equal(await stack.wake(), 'paused');
+test('a task that is scaled in while busy sees that it is surplus, and finishes its job first', async () => {
+  await enqueue(['/held']);
+  await eventually('the job', () => held !== undefined && fargate.hasProtectedTask);
   await operate('scale', '0');
-  await operate('resume');
+  await eventually('its verdict', () => fargate.logs.includes('surplus to the desired count'));
+  assert.equal(fargate.running, 1);
+
+  present(held).end('{}');
+  await eventually('no task', () => fargate.running === 0);
+  const results = (await resultsInBucket()).filter(({ id }) => id === '/held');
+  assert.deepEqual(
+    results.map(({ outcome }) => outcome),
+    ['done'],
+  );
+  assert.equal(requests.filter(({ url }) => url === '/v1/held').length, 1);
+});
+
+test('the wake function heeds what pause and scale write, and wakes for any producer', async () => {
+  await operate('set-rate', '5/s');
+  await aws.sqs.sendMessage({ QueueUrl: stack.id('Jobs'), MessageBody: '{"url": "/plain"}' });
   assert.equal(await stack.wake(), 'pinned');
+  await operate('pause');
   await operate('scale', '--auto');
-  // Unpinning may itself have woken the service.
-  assert.match(String(await stack.wake()), /^(woken|awake|idle)$/);
+  assert.equal(await stack.wake(), 'paused');
+  // With no service to wake, which leaves that to the function.
+  const Tags = { 'drainer:service': present((await stack.environment()).DRAINER_SERVICE) };
+  await aws.sqs.untagQueue({ QueueUrl: stack.id('Jobs'), TagKeys: Object.keys(Tags) });
+  await operate('resume');
+  await aws.sqs.tagQueue({ QueueUrl: stack.id('Jobs'), Tags });
+  assert.equal(await stack.wake(), 'woken');
   await eventually("another producer's job", () => requests.some((each) => each.url === '/v1/plain'));
+});
+
+test('a long retry waits in the queue, as a delayed copy', async () => {
+  await enqueue(['/failing', '/fine']);
+  await eventually('the copy', async () => {
+    const { Attributes } = await aws.sqs.getQueueAttributes({
+      QueueUrl: stack.id('Jobs'),
+      AttributeNames: ['All'],
+    });
+    return Attributes?.ApproximateNumberOfMessagesDelayed === '1';
+  });
 });
 
 test('tasks stop cleanly, and log no warning about their settings and no secret', async () => {
@@ -141,10 +189,10 @@ test('tasks stop cleanly, and log no warning about their settings and no secret'
   }
 });
 
-test('the task role allows every call of the worker, and little more', async () => {
+test('the task role allows every call of the worker, and no more', async () => {
   const policy = await Policy.ofRole(aws, (await stack.taskDefinition()).taskRoleArn);
   assert.deepEqual(policy.denied(fargate.recorder.seen), []);
-  assert.deepEqual(policy.unused(fargate.recorder.seen), ['ecs:GetTaskProtection']);
+  assert.deepEqual(policy.unused(fargate.recorder.seen), []);
 });
 
 test("the producers' and operators' policies allow every call of theirs, and no more", async () => {

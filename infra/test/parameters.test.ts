@@ -176,6 +176,7 @@ test('values that cannot work are refused before anything is made', async () => 
     [{ SecretVariable: 'KEY' }, /SecretVariable needs SecretArn/],
     [{ Flags: '--timeout 1s --budget other' }, /Flags/],
     [{ Flags: '--rate=1/s' }, /Flags/],
+    [{ Flags: '--health-socket other' }, /Flags/],
     [{ Flags: '--timeout  1s' }, /Flags/],
     [{ MaxTasks: '0' }, /MaxTasks/],
     [{ VpcId: vpcId }, /VpcId needs SubnetIds/],

@@ -71,9 +71,20 @@ for (const [name, scene, verdict, desired] of SCENES) {
   });
 }
 
+test('a service with MinTasks is woken with no job', async () => {
+  const kept = await Deployed.create(aws, 'kept', { MinTasks: '2' });
+  await aws.cli('events', 'disable-rule', '--name', kept.id('WakeSchedule'));
+  await kept.setDesiredCount(0);
+  assert.equal(await kept.wake(), 'woken');
+  assert.equal(await kept.desiredCount(), 1);
+});
+
 test('its role allows the calls that it made, and beyond them only logging', async () => {
   const { Role } = await aws.lambda.getFunctionConfiguration({ FunctionName: stack.id('WakeFunction') });
   const policy = await Policy.ofRole(aws, Role);
   assert.deepEqual(policy.denied(recorder.seen), []);
-  assert.deepEqual(policy.unused(recorder.seen), ['logs:CreateLogStream', 'logs:PutLogEvents']);
+  assert.deepEqual(
+    policy.unused(recorder.seen).map((grant) => grant.split(' ')[0]),
+    ['logs:CreateLogStream', 'logs:PutLogEvents'],
+  );
 });

@@ -1,16 +1,16 @@
-"""Raises the service from no task to one when jobs wait. The tasks' own scaler does the rest."""
+"""Raises the service from no task to one when one is needed. The tasks' own scaler does the rest."""
 
 import json
 import os
-from typing import Any
+from typing import Any, Final
 
 import boto3
 
-COUNTS = [
+COUNTS: Final = (
     "ApproximateNumberOfMessages",
     "ApproximateNumberOfMessagesNotVisible",
     "ApproximateNumberOfMessagesDelayed",
-]
+)
 
 sqs = boto3.client("sqs")
 ecs = boto3.client("ecs")
@@ -32,7 +32,8 @@ def document(kind: str) -> dict[str, Any]:
 
 def handler(_event: object, _context: object) -> str:
     cluster, service = os.environ["SERVICE"].split("/")
-    if not has_jobs():
+    # With no task there is no scaler to notice a raised minimum.
+    if os.environ["MIN_TASKS"] == "0" and not has_jobs():
         return "idle"
     if ecs.describe_services(cluster=cluster, services=[service])["services"][0]["desiredCount"]:
         return "awake"
@@ -41,5 +42,5 @@ def handler(_event: object, _context: object) -> str:
     if document("scaler").get("pinned") is not None:
         return "pinned"
     ecs.update_service(cluster=cluster, service=service, desiredCount=1)
-    print("jobs are waiting: started a task")
+    print("started a task")
     return "woken"

@@ -19,7 +19,8 @@ process.env.AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED = 'true';
 
 export function awsEnv(endpoint: string): Env {
   return {
-    PATH: `${TOOLS}:${process.env.PATH ?? ''}`,
+    PATH: [join(__dirname, '../bin'), TOOLS, process.env.PATH].join(':'),
+    AWS_CLI: join(TOOLS, 'aws'),
     AWS_ENDPOINT_URL: endpoint,
     AWS_REGION: REGION,
     AWS_DEFAULT_REGION: REGION,

@@ -1,8 +1,29 @@
+import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
+import type {
+  DescribeServicesResponse,
+  DescribeTasksResponse,
+  ListTasksRequest,
+  ListTasksResponse,
+} from '@aws-sdk/client-ecs';
 import { DRAINER, run, start, type Ended, type Env, type Running } from './process';
 import { record, type Recorder } from './recorder';
 import { serve } from './server';
 import { present, type Deployed } from './stack';
+
+interface Task {
+  readonly process: Running;
+  readonly deployment: string | undefined;
+  isProtected: boolean;
+}
+
+/** By ARN. */
+type Tasks = Map<string, Task>;
+
+interface Options {
+  /** Tasks here share a network, so all but one test must keep off the health check's default socket. */
+  readonly checksHealth?: boolean;
+}
 
 /**
  * Runs the real binary for each task that the emulator lists, which itself runs nothing. A process gets
@@ -11,13 +32,14 @@ import { present, type Deployed } from './stack';
 export class Fargate {
   /** Every process that has ended, whether stopped or not. */
   readonly ended: Ended[] = [];
-  private readonly tasks = new Map<string, Running>();
   private readonly endings: Promise<unknown>[] = [];
   private readonly scheduler: Promise<void>;
   private stopping = false;
 
   private constructor(
     private readonly stack: Deployed,
+    private readonly options: Options,
+    private readonly tasks: Tasks,
     /** Has every call made with the task role. */
     readonly recorder: Recorder,
     private readonly agentUrl: string,
@@ -25,28 +47,41 @@ export class Fargate {
     this.scheduler = this.schedule();
   }
 
-  static async start(stack: Deployed): Promise<Fargate> {
-    const recorder = await record(stack.aws);
-    const agent = await serve((request, body, response) => {
-      const [, task = '', path] = (request.url ?? '').split('/');
-      const TaskArn = decodeURIComponent(task);
-      if (path === 'task')
+  static async start(stack: Deployed, options: Options = {}): Promise<Fargate> {
+    const tasks: Tasks = new Map();
+    const recorder = await record(stack.aws, (input, reply) => {
+      correct(tasks, input, reply);
+    });
+    const agent = await serve(({ url = '', method }, body, response) => {
+      const [, arn = '', path] = url.split('/');
+      const TaskArn = decodeURIComponent(arn);
+      if (path === 'task') {
         return response.end(JSON.stringify({ Cluster: stack.id('Cluster'), TaskARN: TaskArn }));
+      }
       // The agent makes this call with the task's role.
-      const action = request.method === 'PUT' ? 'ecs:UpdateTaskProtection' : 'ecs:GetTaskProtection';
+      const action = method === 'PUT' ? 'ecs:UpdateTaskProtection' : 'ecs:GetTaskProtection';
       recorder.seen.push({ action, resource: TaskArn });
-      const { ProtectionEnabled = false } = JSON.parse(body.toString() || '{}') as {
-        ProtectionEnabled?: boolean;
-      };
+      const { ProtectionEnabled } = JSON.parse(body.toString()) as { ProtectionEnabled: boolean };
+      const task = tasks.get(TaskArn);
+      if (task) task.isProtected = ProtectionEnabled;
       return response.end(JSON.stringify({ protection: { ProtectionEnabled, TaskArn } }));
     });
-    const fargate = new Fargate(stack, recorder, agent.url);
+    const fargate = new Fargate(stack, options, tasks, recorder, agent.url);
     stack.aws.dependents.push(fargate);
     return fargate;
   }
 
   get running(): number {
     return this.endings.length - this.ended.length;
+  }
+
+  get hasProtectedTask(): boolean {
+    return [...this.tasks.values()].some((task) => task.isProtected);
+  }
+
+  /** Of the tasks that are running. */
+  get logs(): string {
+    return [...this.tasks.values()].map((task) => task.process.output.stderr).join('');
   }
 
   async healthCheck(): Promise<Ended> {
@@ -57,30 +92,39 @@ export class Fargate {
   async stop(): Promise<void> {
     this.stopping = true;
     await this.scheduler;
-    for (const task of this.tasks.values()) void task.stop();
+    for (const task of this.tasks.values()) void task.process.stop();
+    this.tasks.clear();
     await Promise.all(this.endings);
   }
 
   private async schedule(): Promise<void> {
-    for (; !this.stopping; await sleep(250)) {
+    while (!this.stopping) {
       // The cluster goes when its stack is deleted.
       const listing = this.stack.aws.ecs.listTasks({ cluster: this.stack.id('Cluster') });
       const taskArns = (await listing.catch(() => undefined))?.taskArns ?? [];
       for (const [arn, task] of this.tasks) {
-        if (taskArns.includes(arn)) continue;
-        void task.stop();
+        if (taskArns.includes(arn) || task.isProtected) continue;
+        void task.process.stop();
         this.tasks.delete(arn);
       }
       for (const arn of taskArns) if (!this.tasks.has(arn)) await this.launch(arn);
+      await sleep(250);
     }
   }
 
   private async launch(arn: string): Promise<void> {
     const own = `${this.agentUrl}/${encodeURIComponent(arn)}`;
-    const env = { ...(await this.environment()), ECS_CONTAINER_METADATA_URI_V4: own, ECS_AGENT_URI: own };
-    const task = start(DRAINER, present((await this.stack.container()).command), env);
-    this.tasks.set(arn, task);
-    this.endings.push(task.ended.then((ended) => this.ended.push(ended)));
+    const env = {
+      ...(await this.environment()),
+      ...(!this.options.checksHealth && { DRAINER_HEALTH_SOCKET: randomUUID() }),
+      ECS_CONTAINER_METADATA_URI_V4: own,
+      ECS_AGENT_URI: own,
+    };
+    const { deployments } = await this.stack.service();
+    const deployment = deployments?.find((each) => each.status === 'PRIMARY')?.id;
+    const process = start(DRAINER, present((await this.stack.container()).command), env);
+    this.tasks.set(arn, { process, deployment, isProtected: false });
+    this.endings.push(process.ended.then((ended) => this.ended.push(ended)));
   }
 
   private async environment(): Promise<Env> {
@@ -91,4 +135,17 @@ export class Fargate {
     }
     return env;
   }
+}
+
+/** In ECS, unlike the emulator, `startedBy` is the deployment's id, and a protected task goes on counting. */
+function correct(
+  tasks: Tasks,
+  { startedBy }: ListTasksRequest,
+  reply: DescribeServicesResponse & DescribeTasksResponse & ListTasksResponse,
+): void {
+  const tasksOf = (id: string | undefined): string[] =>
+    [...tasks].filter(([, task]) => task.deployment === id).map(([arn]) => arn);
+  for (const task of reply.tasks ?? []) task.startedBy = tasks.get(present(task.taskArn))?.deployment;
+  for (const each of reply.services?.[0]?.deployments ?? []) each.runningCount = tasksOf(each.id).length;
+  if (startedBy) reply.taskArns = tasksOf(startedBy);
 }

@@ -57,10 +57,18 @@ export class Policy {
     ];
   }
 
-  /** The actions that it grants and no call needed. */
+  /** What it grants and no call needed, each as `action resource`. */
   unused(seen: Access[]): string[] {
-    const granted = new Set(this.statements.flatMap((statement) => statement.Action));
-    return [...granted].filter((action) => !seen.some((each) => each.action === action)).sort();
+    const grants = this.statements.flatMap(({ Action, Resource }) =>
+      [Action].flat().flatMap((action) => [Resource].flat().map((resource) => ({ action, resource }))),
+    );
+    return grants
+      .filter(
+        (grant) =>
+          !seen.some((each) => matches(grant.action, each.action) && matches(grant.resource, each.resource)),
+      )
+      .map(({ action, resource }) => `${action} ${resource}`)
+      .sort();
   }
 }
 

@@ -15,6 +15,8 @@ export interface Ended {
 }
 
 export interface Running {
+  /** So far. */
+  readonly output: Omit<Ended, 'code'>;
   readonly ended: Promise<Ended>;
   stop(signal?: NodeJS.Signals): Promise<Ended>;
 }
@@ -30,6 +32,7 @@ export function start(command: string, args: string[], env: Env, input = ''): Ru
   child.stdin.on('error', () => undefined).end(input);
   const ended = once(child, 'close').then(() => ({ code: child.exitCode, ...output }));
   return {
+    output,
     ended,
     stop: (signal = 'SIGTERM') => {
       child.kill(signal);
@@ -45,7 +48,7 @@ export function run(command: string, args: string[], env: Env, input = ''): Prom
 export async function eventually(
   what: string,
   check: () => boolean | Promise<boolean>,
-  seconds = 60,
+  seconds = 120,
 ): Promise<void> {
   const deadline = Date.now() + seconds * 1000;
   while (!(await check())) {

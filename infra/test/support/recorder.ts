@@ -1,4 +1,5 @@
 import { request as forward, type IncomingMessage } from 'node:http';
+import { json } from 'node:stream/consumers';
 import { ACCOUNT, REGION, awsEnv, type Emulator } from './emulator';
 import type { Env } from './process';
 import { serve } from './server';
@@ -27,16 +28,28 @@ interface Input {
   tasks?: string[];
 }
 
+/** Changes a reply of ECS in place. */
+export type Correction = (input: object, reply: object) => void;
+
 /** A proxy to the emulator that notes what each call needs of IAM. */
-export async function record(aws: Emulator): Promise<Recorder> {
+export async function record(aws: Emulator, correct?: Correction): Promise<Recorder> {
   const seen: Access[] = [];
-  const { url } = await serve((request, body, response) => {
-    seen.push(...needs(request, body));
+  const { url } = await serve(async (request, body, response) => {
+    const needed = needs(request, body);
+    seen.push(...needed);
     const { method, headers } = request;
-    const upstream = forward(`${aws.url}${request.url ?? ''}`, { method, headers, agent: false }, (reply) =>
-      reply.pipe(response.writeHead(reply.statusCode ?? 502, reply.headers)),
-    );
-    upstream.on('error', () => response.destroy()).end(body);
+    const reply = await new Promise<IncomingMessage>((resolve, reject) => {
+      forward(`${aws.url}${request.url ?? ''}`, { method, headers, agent: false }, resolve)
+        .on('error', reject)
+        .end(body);
+    });
+    const status = reply.statusCode ?? 502;
+    if (!correct || !needed[0]?.action.startsWith('ecs:')) {
+      return reply.pipe(response.writeHead(status, reply.headers));
+    }
+    const output = (await json(reply)) as object;
+    correct(JSON.parse(body.toString()) as object, output);
+    return response.writeHead(status).end(JSON.stringify(output));
   });
   return { env: awsEnv(url), seen };
 }

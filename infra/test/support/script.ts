@@ -24,9 +24,8 @@ export async function runScript(
     writeFileSync(join(root, 'infra/template.yaml'), template);
     const DOCKER_CALLS = join(root, 'docker-calls');
     writeFileSync(DOCKER_CALLS, '');
-    const env = awsEnv(aws.url);
-    const PATH = `${join(__dirname, '../bin')}:${env.PATH ?? ''}`;
-    const ended = await run(join(root, 'scripts', script), args, { ...env, PATH, DOCKER_CALLS, ...extra });
+    const env = { ...awsEnv(aws.url), DOCKER_CALLS, ...extra };
+    const ended = await run(join(root, 'scripts', script), args, env);
     return { ...ended, docker: readFileSync(DOCKER_CALLS, 'utf8') };
   } finally {
     rmSync(root, { recursive: true });
