@@ -22,7 +22,7 @@ jobs:
       - uses: Swatinem/rust-cache@v2
       - uses: taiki-e/install-action@v2
         with:
-          tool: cargo-deny,cargo-nextest
+          tool: cargo-deny
       - uses: actions/setup-node@v5
         with:
           node-version: 20
@@ -30,6 +30,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: scripts/test
+      - run: npm run --prefix infra test:slow
       - run: cargo deny check
 
   binary:
@@ -55,7 +56,7 @@ jobs:
         run: |
           target/release/drainer demo
           test "$(target/release/drainer --version)" = "drainer ${GITHUB_REF_NAME#v}"
-      - run: tar -czf "$ARCHIVE" -C target/release drainer
+      - run: tar -czf "$ARCHIVE" LICENSE -C target/release drainer
       - uses: actions/upload-artifact@v5
         with:
           name: ${{ env.ARCHIVE }}
