@@ -38,7 +38,7 @@ impl Job {
     pub fn parse(text: &str) -> Result<Job, String> {
         let text = text.trim();
         let starts = |scheme: &str| text.get(..scheme.len()).is_some_and(|s| s.eq_ignore_ascii_case(scheme));
-        if starts("/") || starts("http://") || starts("https://") {
+        if (starts("/") && !starts("// ") && !starts("/* ")) || starts("http://") || starts("https://") {
             return Ok(Job { url: text.into(), ..Job::default() });
         }
         if !starts("{") {
@@ -62,7 +62,13 @@ impl Job {
         let Some(name) = &self.method else {
             return Ok(if self.body.is_some() { Method::POST } else { Method::GET });
         };
-        let method = name.trim().to_ascii_uppercase().parse().ok().filter(|method| method != Method::CONNECT);
+        let is_word = name.trim().bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
+        let method = name
+            .trim()
+            .to_ascii_uppercase()
+            .parse()
+            .ok()
+            .filter(|method| is_word && method != Method::CONNECT);
         method
             .ok_or_else(|| format!("`{}` is not a method; write one such as GET or POST", excerpt(name, 40)))
     }
@@ -129,8 +135,8 @@ pub fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), Stri
     if ["host", "content-length", "transfer-encoding"].contains(&name.as_str()) {
         return Err(format!("header `{name}` is set by drainer; leave it out"));
     }
-    let value =
-        value.trim().parse().map_err(|_| format!("header `{name}` has a line break or control character"))?;
+    let value = HeaderValue::from_bytes(value.trim().as_bytes())
+        .map_err(|_| format!("header `{name}` has a line break or control character"))?;
     Ok((name, value))
 }
 
@@ -182,6 +188,11 @@ mod tests {
     }
 
     #[test]
+    fn a_header_may_hold_any_printable_text() {
+        assert_eq!(header("X-Team", " café ").unwrap().1.as_bytes(), "café".as_bytes());
+    }
+
+    #[test]
     fn each_flaw_is_named() {
         for (line, cause) in [
             (r#"{"url":"/a","bdy":1}"#, "unknown field `bdy`"),
@@ -193,7 +204,9 @@ mod tests {
             (r#"{"url":"/a","query":{"a":{}}}"#, "nested"),
             (r#"{"url":"/a","headers":{"X":"a\r\nY: b"}}"#, "line break"),
             (r#"{"url":"/a","headers":{"Host":"b"}}"#, "set by drainer"),
+            (r#"{"url":"/a","method":"PUT."}"#, "not a method"),
             ("id,name", "not a job"),
+            ("// a comment", "not a job"),
         ] {
             let said = Job::parse(line).unwrap_err();
             assert!(said.contains(cause), "{line}: {said}");

@@ -6,6 +6,9 @@ use crate::policy::judge::History;
 use crate::text::json_line;
 use crate::time::Time;
 
+/// Of a batch or a budget, whose names become part of a table's keys.
+pub const LONGEST_NAME: usize = 128;
+
 #[derive(Clone, Debug, Default)]
 pub struct Message {
     /// The queue's id for this copy of the job.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::Clock;
 use crate::event::Event;
+use crate::message::LONGEST_NAME;
 use crate::policy::demand::Slots;
 use crate::policy::flow::Flow;
 use crate::record::Ending;
@@ -144,6 +145,7 @@ impl Meter {
             Event::Acknowledged { ending, batch } => {
                 figures.tally.count(ending);
                 let room = figures.by_batch.len() < MOST_BATCHES;
+                let batch = batch.filter(|batch| batch.len() <= LONGEST_NAME);
                 if let Some(batch) = batch.filter(|batch| room || figures.by_batch.contains_key(*batch)) {
                     figures.by_batch.entry(batch.into()).or_default().count(ending);
                 }

@@ -45,7 +45,7 @@ pub fn spreadsheet_cell(text: &str) -> String {
 /// The same JSON value on one line, without raw characters that a terminal obeys or SQS refuses.
 pub fn json_line(json: &str) -> Cow<'_, str> {
     let awkward = |c: char| c.is_control() || reorders(c) || matches!(c, '\u{fffe}' | '\u{ffff}');
-    if !json.contains(awkward) {
+    if json.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~')) || !json.contains(awkward) {
         return json.into();
     }
     let mut line = String::with_capacity(json.len());

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use aws_config::retry::RetryConfig;
+use aws_config::stalled_stream_protection::StalledStreamProtectionConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_sdk_sqs::config::ProvideCredentials;
@@ -27,6 +28,8 @@ const ATTEMPTS: u32 = 2;
 pub async fn config(region: Option<String>) -> Result<SdkConfig> {
     let mut loader = aws_config::defaults(BehaviorVersion::v2026_12_14())
         .retry_config(RetryConfig::standard().with_max_attempts(ATTEMPTS))
+        // Our timeouts already end a stalled call, without a watcher on every body.
+        .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
         .timeout_config(timeouts(secs(4)));
     if let Some(region) = region {
         loader = loader.region(Region::new(region));

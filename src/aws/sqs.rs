@@ -1,6 +1,7 @@
 //! One SQS queue: finding it, and its calls within SQS's limits.
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -28,6 +29,8 @@ const STAMP: &str = "drainer";
 #[derive(Clone)]
 pub struct Sqs {
     client: Client,
+    /// For long polls, made by the first. Every poll of one handle waits equally long.
+    poller: OnceLock<Client>,
     url: String,
     pub name: String,
     pub retention: Duration,
@@ -148,6 +151,7 @@ impl Sqs {
         let (url, retention) = (queue.into(), Duration::ZERO);
         let mut sqs = Sqs {
             client,
+            poller: OnceLock::new(),
             url,
             name: name.into(),
             retention,
@@ -234,9 +238,13 @@ impl Sqs {
 
     pub async fn receive(&self, most: usize, wait: Duration, lease: Duration) -> Result<Vec<Message>> {
         // One attempt only, so that a shutdown never waits for a second long poll.
-        let patient = aws_sdk_sqs::Config::builder().timeout_config(timeouts(wait + secs(4)));
+        let patient = || {
+            let config = self.client.config().to_builder().timeout_config(timeouts(wait + secs(4)));
+            Client::from_conf(config.retry_config(RetryConfig::disabled()).build())
+        };
         let ask = self
-            .client
+            .poller
+            .get_or_init(patient)
             .receive_message()
             .queue_url(&self.url)
             .max_number_of_messages(most.min(BATCH) as i32)
@@ -246,8 +254,7 @@ impl Sqs {
             .message_system_attribute_names(System::ApproximateReceiveCount)
             .message_system_attribute_names(System::ApproximateFirstReceiveTimestamp)
             .message_system_attribute_names(System::MessageGroupId);
-        let reply =
-            ask.customize().config_override(patient.retry_config(RetryConfig::disabled())).send().await;
+        let reply = ask.send().await;
         let reply = reply.map_err(|error| failure("sqs:ReceiveMessage", &self.label(), &error))?;
         Ok(reply.messages.unwrap_or_default().into_iter().map(incoming).collect())
     }

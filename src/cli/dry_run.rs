@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::handler::Handler;
 use crate::input::Staged;
 use crate::limiter;
-use crate::message::Message;
+use crate::message::{Message, Stamp};
 use crate::policy::ledger::Amount;
 use crate::text::{count, plural, span};
 
@@ -19,17 +19,20 @@ pub fn show(
     limits: &limiter::Settings,
     concurrency: usize,
 ) -> Result<()> {
-    let (mut out, mut total, mut refused) = (io::stdout().lock(), Amount::default(), Vec::new());
+    let (mut out, mut total, mut refused) = (io::stdout().lock(), Amount::default(), None);
     for (index, row) in staged.rows().enumerate() {
         let row = row?;
-        let message = Message { stamp: row.stamp("dry-run"), body: row.body, ..Message::default() };
+        let message = Message {
+            stamp: Stamp { key: "[a nonce]".into(), ..Stamp::default() },
+            body: row.body,
+            ..Message::default()
+        };
         let summary = handler.inspect(&message);
         if index < SHOWN {
             writeln!(out, "{}\n", handler.describe(&message))?;
         }
         match summary.refusal.or_else(|| limits.refusal(summary.cost)) {
-            Some(cause) if refused.is_empty() => refused.push(format!("line {}: {cause}", row.line)),
-            Some(_) => {}
+            Some(cause) => _ = refused.get_or_insert_with(|| format!("line {}: {cause}", row.line)),
             None => total = total.zip(Amount::one(summary.cost), u64::saturating_add),
         }
     }
@@ -38,7 +41,7 @@ pub fn show(
         None => format!("as long as the API needs for them, {concurrency} at a time"),
     };
     writeln!(out, "{} would take {time}. Nothing was sent.", plural(total.requests, "job"))?;
-    if let Some(first) = refused.first() {
+    if let Some(first) = refused {
         writeln!(
             out,
             "{} more would be dead without a request, first {first}.",

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -71,14 +72,13 @@ impl Args {
         }
         let given =
             Given { table: self.table.clone(), service: self.service.clone(), dlq: DlqFlag::default() };
-        let cloud = self.queue.open(given).await?;
+        let cloud = &Arc::new(self.queue.open(given).await?);
         let batch = self.input.batch_name(None, cloud.clock.now());
         self.check_fit(&staged, &cloud.sqs, &batch)?;
 
         // Counted first, so that nobody takes the batch for finished while it is still being sent.
-        let is_counted = count_in(&cloud, &batch, Count { sent: staged.count, ..Count::default() }).await;
-        let site = Site::Cloud(Box::new(cloud));
-        let Site::Cloud(cloud) = &site else { unreachable!("it was just made") };
+        let is_counted = count_in(cloud, &batch, Count { sent: staged.count, ..Count::default() }).await;
+        let site = Site::Cloud(cloud.clone());
         let goal = Goal::new(is_counted.then(|| batch.clone()), self.patience.unwrap_or(wait::PATIENCE));
         let goal = if self.wait && staged.count > 0 {
             Some(goal.counting_deaths_from_now(&site).await?)

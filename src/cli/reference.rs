@@ -1,4 +1,4 @@
-//! Keeps docs/settings.md, the examples in `--help` and the tests in step with the flags.
+//! Keeps docs/settings.md, the examples in `--help` and the docs, and the tests in step with the flags.
 
 use std::fmt::Write;
 use std::fs;
@@ -90,6 +90,23 @@ fn every_command_has_examples_that_parse() {
             let words = shlex::split(line.split(" > ").next().unwrap()).unwrap();
             Cli::command().try_get_matches_from(words).unwrap_or_else(|error| panic!("{line}: {error}"));
         }
+    }
+}
+
+#[test]
+fn every_command_in_the_docs_parses() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let pages = fs::read_dir(root.join("docs"))
+        .unwrap()
+        .map(|page| page.unwrap().path())
+        .chain([root.join("README.md")]);
+    let text: String = pages.map(|page| fs::read_to_string(page).unwrap().replace("\\\n", " ")).collect();
+    let blocks = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
+    let lines: Vec<_> = blocks.flat_map(str::lines).filter(|line| line.starts_with("drainer ")).collect();
+    assert!(lines.len() > 20);
+    for line in lines {
+        let words = shlex::split(line.split(" > ").next().unwrap()).unwrap();
+        Cli::command().try_get_matches_from(words).unwrap_or_else(|error| panic!("{line}: {error}"));
     }
 }
 

@@ -166,7 +166,7 @@ fn take_lines(reader: impl BufRead, name: &str, latest: &mut Latest) -> Result<(
                 tracing::warn!("{name}:{number}: skipping a line that is cut short");
             }
             Err(error) => {
-                bail!("{name}:{number}: {}", printable(&format!("{error:#}")).replace("\\nhint", "\nhint"))
+                bail!("{name}:{number}: {}", printable(&format!("{error:#}")))
             }
         }
     }

@@ -67,9 +67,10 @@ impl Args {
             );
         }
         let clock = Clock::system();
-        let (handler, base) = (self.handler.build(embedded, state::NAME, &clock)?, self.handler.base()?);
         let limits = self.limits.settings()?;
         let settings = self.attempts.settings(self.handler.runs_commands(), limits.max_in_flight)?;
+        let handler = self.handler.build(embedded, state::NAME, settings.concurrency, &clock)?;
+        let base = self.handler.base()?;
         let staged = self.input.read(base.is_none())?;
         if self.input.dry_run {
             return dry_run::show(&staged, &*handler, &limits, settings.concurrency).map(|()| Exit::Done);

@@ -77,7 +77,7 @@ pub struct Given {
 
 pub enum Site {
     State(StateFile),
-    Cloud(Box<Cloud>),
+    Cloud(Arc<Cloud>),
 }
 
 impl QueueOrState {
@@ -87,7 +87,7 @@ impl QueueOrState {
                 self.queue.queue.is_some(),
                 "nothing says where the jobs are\nhint: give --queue NAME, or --state FILE.drainer"
             );
-            return Ok(Site::Cloud(Box::new(self.queue.open(given).await?)));
+            return Ok(Site::Cloud(Arc::new(self.queue.open(given).await?)));
         };
         let Given {
             table: TableFlags { table, budget },

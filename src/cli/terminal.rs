@@ -1,14 +1,19 @@
 //! Standard error: logs, messages for people, and the progress bar that they must not tear.
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
+use async_trait::async_trait;
 use console::style;
 use indicatif::MultiProgress;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::sink::{Sink, joined};
+use crate::time::ms;
 
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
@@ -31,6 +36,21 @@ impl Write for AboveBars {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+/// Results for a standard output that is the terminal too.
+pub struct Screen;
+
+#[async_trait]
+impl Sink for Screen {
+    fn linger(&self) -> Duration {
+        ms(100)
+    }
+
+    async fn write(&self, lines: &[Arc<str>]) -> anyhow::Result<()> {
+        let bytes = joined(lines);
+        Ok(tokio::task::spawn_blocking(move || BARS.suspend(|| io::stdout().write_all(&bytes))).await??)
     }
 }
 

@@ -73,7 +73,7 @@ impl Goal {
 
     pub async fn reach(mut self, site: &Site) -> Result<Exit> {
         let (clock, mut progress) = (Clock::system(), Progress::new().at_once());
-        let (deadline, mut most_left) = (clock.now() + self.patience, 0);
+        let (deadline, mut left, mut most_left) = (clock.now() + self.patience, 0, 0);
         loop {
             match site.observe(self.batch.as_deref(), &clock).await {
                 Ok(seen) if self.is_met(&seen, clock.now()) => {
@@ -90,7 +90,7 @@ impl Goal {
                             span(self.settle)
                         );
                     }
-                    let left = seen.batch.as_ref().map_or(status.left(), |batch| batch.left());
+                    left = seen.batch.as_ref().map_or(status.left(), |batch| batch.left());
                     most_left = most_left.max(left);
                     progress.show_status(most_left - left, most_left, &status);
                 }
@@ -102,11 +102,7 @@ impl Goal {
             }
             if clock.now() >= deadline {
                 drop(progress);
-                say(format!(
-                    "not known to be drained after {}; {} at most were left",
-                    span(self.patience),
-                    count(most_left)
-                ));
+                say(format!("gave up after {}, with about {} left", span(self.patience), count(left)));
                 return Ok(Exit::Unfinished);
             }
             clock.sleep_until(deadline.min(clock.now() + LOOKS_EVERY)).await;

@@ -52,7 +52,7 @@ pub struct Args {
     #[arg(long, value_name = "KIND", ignore_case = true)]
     envelope: Option<Envelope>,
     /// The lease on a message, renewed for as long as its job is held
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = whole_seconds(2, 1800))]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = whole_seconds(1, 6 * 3600))]
     visibility_timeout: Duration,
     /// How long each long poll waits
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = whole_seconds(1, 20))]
@@ -108,15 +108,19 @@ struct Connected {
 impl Args {
     pub async fn run(self, embedded: Option<Factory>) -> Result<Exit> {
         let (meter, controls, agent) = (Meter::new(Clock::system()), drain::catch_signals()?, Agent::find()?);
-        let queue_name = sqs::name_of(self.queue.queue.as_deref().unwrap_or_default());
-        let mut handler = self.handler.build(embedded, queue_name, &meter.clock)?;
-        if let Some(envelope) = self.envelope {
-            handler = Arc::new(Enveloped { envelope, inner: handler });
-        }
         let limits = self.limits.settings()?;
         let limits = self.share.map_or(Ok(limits.clone()), |tasks| limits.divided(tasks))?;
         let settings = self.attempts.settings(self.handler.runs_commands(), limits.max_in_flight)?;
         let settings = worker::Settings { until_empty: self.until_empty, ..settings };
+        ensure!(
+            settings.timeout + self.visibility_timeout < worker::LONGEST_HOLD,
+            "SQS lets a message be held for 12 hours, and --timeout plus --visibility-timeout is too near that\nhint: lower one"
+        );
+        let queue_name = sqs::name_of(self.queue.queue.as_deref().unwrap_or_default());
+        let mut handler = self.handler.build(embedded, queue_name, settings.concurrency, &meter.clock)?;
+        if let Some(envelope) = self.envelope {
+            handler = Arc::new(Enveloped { envelope, inner: handler });
+        }
         let scaling = self.scaling(settings.concurrency, agent.is_some())?;
         self.answer_health_checks(&meter)?;
 

@@ -95,6 +95,8 @@ impl Protection<'_> {
     async fn why_unwanted(&self, deployment: &mut Option<String>) -> Result<Option<&'static str>> {
         if deployment.is_none() {
             let origin = ecs::origin(self.config, self.task.cluster(), &self.task.task_arn).await?;
+            // A task that was started by hand belongs to no deployment, and is nobody's to retire.
+            let origin = origin.filter(|origin| origin.service.as_ref() == Some(&self.service.name.name));
             *deployment = origin.and_then(|origin| origin.deployment);
         }
         let standing = self.service.standing().await?;

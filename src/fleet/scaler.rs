@@ -119,16 +119,7 @@ impl Scaler {
         let Load { jobs, delayed, concurrency, limit_per_second, held_back, .. } = load;
         let mean_seconds = fleet.mean_seconds();
         if to == from {
-            debug!(
-                wanted,
-                jobs,
-                delayed,
-                concurrency,
-                limit_per_second,
-                mean_seconds,
-                held_back,
-                "staying at {to} tasks"
-            );
+            debug!(wanted, jobs, "staying at {to} tasks");
             return Ok(());
         }
         info!(

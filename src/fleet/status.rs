@@ -133,11 +133,13 @@ impl Status {
     }
 
     fn eta(&self, fleet: Option<&Fleet>) -> Option<f64> {
-        let jobs_per_second = match self.bottleneck? {
+        let jobs_per_second = match self.bottleneck {
             _ if self.left() == 0 => return Some(0.0),
-            Bottleneck::Paused | Bottleneck::NoWorkers | Bottleneck::Outage | Bottleneck::Credentials => {
-                return None;
-            }
+            Some(
+                Bottleneck::Paused | Bottleneck::NoWorkers | Bottleneck::Outage | Bottleneck::Credentials,
+            ) => return None,
+            // The recent flow says nothing of when a quota returns.
+            Some(Bottleneck::Quota) => return None,
             _ => {
                 fleet?.flow(|report| report.jobs_per_second).or(self.per_second).filter(|flow| *flow > 0.0)?
             }
@@ -177,6 +179,15 @@ impl Status {
                 Bottleneck::Quota,
                 "a quota is spent: jobs go as it returns; only a larger --quota or --cost-quota helps".into(),
             ),
+            (_, None) if self.waiting == 0 => {
+                let (running, deferred) = (count(self.running), count(self.deferred));
+                return (
+                    None,
+                    format!(
+                        "none: the last jobs are running ({running}) or waiting to go again ({deferred})"
+                    ),
+                );
+            }
             (Some(fleet), hold) => {
                 self.by_flow(fleet, hold == Some(Hold::InFlight), seen.retention.is_some())
             }
@@ -200,14 +211,6 @@ impl Status {
             _ if is_capped => {
                 (Bottleneck::Slots, format!("{using}--max-in-flight is reached; raise it if the API allows"))
             }
-            _ if self.waiting == 0 => (
-                Bottleneck::Idle,
-                format!(
-                    "finishing: {} running, {} waiting to go again",
-                    count(self.running),
-                    count(self.deferred)
-                ),
-            ),
             _ if !is_full && self.limit_per_second.is_some() => {
                 (Bottleneck::Rate, format!("{using}jobs wait for permits, and slots are free"))
             }
@@ -322,6 +325,7 @@ mod tests {
             assert!(status.explanation.contains(said), "{}", status.explanation);
         }
         assert_eq!(status(900, &[], None).bottleneck, Some(Bottleneck::NoWorkers));
+        assert_eq!(status(0, &[BUSY], None).bottleneck, None);
         assert_eq!(status(0, &[], None).bottleneck, Some(Bottleneck::Idle));
     }
 

@@ -57,17 +57,7 @@ impl Exec {
         let hint = "hint: there is no shell; for pipes and variables, write --exec \"sh -c '…'\"";
         which::which(&program)
             .map_err(|_| anyhow!("--exec: `{}` is not a program here\n{hint}", printable(&program)))?;
-        // The command inherits these, and may print them.
-        let mut secrets = Secrets::default();
-        for (name, value) in std::env::vars_os() {
-            if let (Some(name), Some(value)) = (name.to_str(), value.to_str())
-                && Secrets::is_named(name)
-                && value.len() >= 8
-            {
-                secrets.add(value);
-            }
-        }
-        Ok(Exec { program, arguments, secrets, max_body })
+        Ok(Exec { program, arguments, secrets: Secrets::of_environment(), max_body })
     }
 
     async fn run(&self, Attempt { message, id, stamp, .. }: &Attempt) -> io::Result<Reply> {

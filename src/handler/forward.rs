@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use tokio::net::TcpStream;
 use url::{Position, Url};
 
@@ -26,8 +26,7 @@ pub struct Forward {
 
 impl Forward {
     pub fn new(url: Url, queue: &str, wire: wire::Settings, clock: Clock) -> Result<Forward> {
-        let builder = wire::builder_for([url.as_str()]).no_proxy();
-        Ok(Forward { wire: Wire::new(builder, wire, clock)?, url, queue: queue.into() })
+        Ok(Forward { wire: Wire::new(&[url.as_str()], false, wire, clock)?, url, queue: queue.into() })
     }
 
     fn headers(&self, Attempt { message, stamp, .. }: &Attempt) -> HeaderMap {
@@ -50,7 +49,7 @@ impl Forward {
         let fit = |(name, value): (String, String)| {
             Some((
                 HeaderName::try_from(name).ok()?,
-                HeaderValue::try_from(value.replace(char::is_control, " ")).ok()?,
+                HeaderValue::from_bytes(value.replace(char::is_control, " ").as_bytes()).ok()?,
             ))
         };
         let mut headers: HeaderMap = own.into_iter().chain(attributes).filter_map(fit).collect();
@@ -88,12 +87,10 @@ impl Handler for Forward {
     }
 
     async fn attempt(&self, attempt: &Attempt) -> Reply {
-        let request = self.wire.client.post(self.url.clone()).headers(self.headers(attempt));
-        match self
-            .wire
-            .exchange(request.body(attempt.message.body.clone()), &self.wire.settings.secrets)
-            .await
-        {
+        let mut request = reqwest::Request::new(Method::POST, self.url.clone());
+        (*request.headers_mut(), *request.body_mut()) =
+            (self.headers(attempt), Some(attempt.message.body.clone().into()));
+        match self.wire.exchange(request, &self.wire.settings.secrets).await {
             Ok(exchange) => {
                 let verdict = exchange.verdict();
                 exchange.reply(verdict)

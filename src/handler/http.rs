@@ -50,9 +50,16 @@ impl Http {
         wire: wire::Settings,
         clock: Clock,
     ) -> Result<Http> {
-        let builder =
-            wire::builder_for(oauth.iter().map(|oauth| oauth.token_url.as_str()).chain([base.as_str()]));
-        Ok(Http { wire: Wire::new(builder, wire, clock)?, base, oauth: oauth.map(OAuth::new), poll_deadline })
+        let urls: Vec<_> =
+            oauth.iter().map(|oauth| oauth.token_url.as_str()).chain([base.as_str()]).collect();
+        // A proxy elsewhere cannot reach this machine's loopback.
+        let is_local = urls.iter().all(|url| url.starts_with("http://127.0.0.1:"));
+        Ok(Http {
+            wire: Wire::new(&urls, !is_local, wire, clock)?,
+            base,
+            oauth: oauth.map(OAuth::new),
+            poll_deadline,
+        })
     }
 
     fn request(&self, job: &Job, stamp: &Stamp) -> Result<Request, String> {
@@ -125,10 +132,9 @@ impl Http {
         }
 
         let secrets = self.secrets(&job, &headers);
-        let mut request = self.wire.client.request(method.clone(), url.clone()).headers(headers);
-        if let Some(body) = body {
-            request = request.body(body);
-        }
+        drop(job);
+        let mut request = reqwest::Request::new(method.clone(), url.clone());
+        (*request.headers_mut(), *request.body_mut()) = (headers, body.map(Into::into));
         let exchange = self.wire.exchange(request, &secrets).await?;
         let now = self.wire.clock.now();
         let verdict = match (exchange.meaning, oauth, &stamp.poll, self.poll_deadline) {

@@ -81,7 +81,8 @@ impl OAuth {
         }
         if last_answer.1.is_ok() || now - last_answer.0 >= ASKS_APART {
             wire.clock.sleep_until(last_answer.0 + ASKS_APART).await;
-            let answer = self.ask(wire).await.map(|token| *self.token.lock() = Some(token));
+            // Boxed, because every request's future would otherwise carry room for this one.
+            let answer = Box::pin(self.ask(wire)).await.map(|token| *self.token.lock() = Some(token));
             *last_answer = (wire.clock.now(), answer);
         }
         last_answer.1.clone()
@@ -105,7 +106,7 @@ impl OAuth {
         let mut form = vec![("grant_type", "client_credentials")];
         form.extend(scope.as_deref().map(|scope| ("scope", scope)));
         let mut request =
-            wire.client.post(token_url.clone()).header("accept", "application/json").timeout(TIMEOUT);
+            wire.client().post(token_url.clone()).header("accept", "application/json").timeout(TIMEOUT);
         match placement {
             Placement::Body => {
                 form.extend([("client_id", client_id.as_str()), ("client_secret", client_secret)])

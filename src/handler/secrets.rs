@@ -19,7 +19,9 @@ impl Secrets {
     /// Whether a header, parameter or variable of this name holds a secret.
     pub fn is_named(name: &str) -> bool {
         let name = name.to_ascii_lowercase();
-        name != "idempotency-key" && TELLING_WORDS.iter().any(|word| name.contains(word))
+        let is_harmless =
+            name == "idempotency-key" || (name.contains("author") && !name.contains("authoriz"));
+        !is_harmless && TELLING_WORDS.iter().any(|word| name.contains(word))
     }
 
     /// `url` without the values of parameters that are named like secrets.
@@ -52,11 +54,27 @@ impl Secrets {
     }
 
     pub fn add_headers(&mut self, headers: &HeaderMap) {
-        for (_, value) in headers.iter().filter(|(name, _)| Secrets::is_named(name.as_str())) {
-            // The credential without its scheme, as in `Bearer TOKEN`.
-            let value = String::from_utf8_lossy(value.as_bytes());
-            self.add(value.split_once(' ').map_or(&value, |(_, credential)| credential));
+        for (name, value) in headers.iter().filter(|(name, _)| Secrets::is_named(name.as_str())) {
+            // Each cookie without its name, and a credential without its scheme, as in `Bearer TOKEN`.
+            let (value, lead) =
+                (String::from_utf8_lossy(value.as_bytes()), if name == "cookie" { '=' } else { ' ' });
+            for part in value.split("; ") {
+                self.add(part.split_once(lead).map_or(part, |(_, credential)| credential));
+            }
         }
+    }
+
+    /// Those of this process's environment, which a command inherits and may print.
+    pub fn of_environment() -> Secrets {
+        let mut secrets = Secrets::default();
+        let variables = std::env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        // A path, as in SSH_AUTH_SOCK, only says where a secret is.
+        let is_secret = |(name, value): &(String, String)| {
+            Secrets::is_named(name) && value.len() >= 8 && !value.starts_with('/')
+        };
+        variables.filter(is_secret).for_each(|(_, value)| secrets.add(&value));
+        secrets
     }
 
     pub fn scrub(&self, text: String) -> String {
@@ -88,6 +106,19 @@ impl Secrets {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn headers_are_known_by_their_names() {
+        let headers = [("cookie", "a=first1; b=second"), ("x-api-key", "third3"), ("x-author", "Aiko Sato")];
+        let mut secrets = Secrets::default();
+        secrets.add_headers(
+            &headers.map(|(name, value)| crate::job::header(name, value).unwrap()).into_iter().collect(),
+        );
+        assert_eq!(
+            secrets.scrub("first1 second third3 Aiko Sato".into()),
+            "[hidden] [hidden] [hidden] Aiko Sato"
+        );
+    }
 
     #[test]
     fn no_part_of_a_secret_survives_an_echo_or_a_cut() {

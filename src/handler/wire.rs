@@ -1,8 +1,11 @@
 //! One HTTP exchange and its meaning, for the API and for the user's app alike.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use http::HeaderMap;
-use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder};
+use reqwest::redirect::Policy;
+use reqwest::{Certificate, Client, Request};
 
 use super::{Output, Reply, Secrets, Verdict};
 use crate::clock::Clock;
@@ -15,6 +18,10 @@ use crate::time::secs;
 
 /// Rules see this much of a body, however small `--max-body` is.
 const READ_FOR_RULES: usize = 1 << 16;
+/// A client has one HTTP/2 connection, and servers commonly allow this many requests on each. More
+/// would wait with their permits in hand, and then leave in bunches.
+const STREAMS: usize = 100;
+const MOST_CLIENTS: usize = 32;
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -24,10 +31,12 @@ pub struct Settings {
     pub authorities: Vec<Certificate>,
     pub rules: Rules,
     pub max_body: usize,
+    /// The most requests open at once.
+    pub slots: usize,
 }
 
 pub struct Wire {
-    pub client: Client,
+    clients: Vec<Arc<Client>>,
     pub settings: Settings,
     pub clock: Clock,
 }
@@ -44,27 +53,43 @@ pub struct Exchange {
 }
 
 impl Wire {
-    /// `builder` holds what is particular to the caller.
-    pub fn new(builder: ClientBuilder, settings: Settings, clock: Clock) -> Result<Wire> {
-        // One permit is one request, so the client neither retries nor follows redirects by itself.
-        let builder = builder.redirect(reqwest::redirect::Policy::none()).retry(reqwest::retry::never());
-        let builder =
-            builder.user_agent(concat!("drainer/", env!("CARGO_PKG_VERSION"))).connect_timeout(secs(10));
-        // A silent connection is found while a job of minutes waits on it, and not only at its timeout.
-        let builder =
-            builder.http2_keep_alive_interval(secs(60)).tls_certs_merge(settings.authorities.clone());
-        let client = builder.build().context("cannot set up TLS; install the system's CA certificates")?;
-        Ok(Wire { client, settings, clock })
+    /// `urls` are all that it will be asked to reach.
+    pub fn new(urls: &[&str], may_use_proxy: bool, settings: Settings, clock: Clock) -> Result<Wire> {
+        let is_plain = urls.iter().all(|url| url.starts_with("http:"));
+        let client = |_| {
+            // One permit is one request, so the client neither retries nor follows redirects by itself.
+            let builder = Client::builder().redirect(Policy::none()).retry(reqwest::retry::never());
+            let builder =
+                builder.user_agent(concat!("drainer/", env!("CARGO_PKG_VERSION"))).connect_timeout(secs(10));
+            // A silent connection is found while a job of minutes waits on it, and not only at its timeout.
+            let builder = builder.http2_keep_alive_interval(secs(60));
+            let builder = if may_use_proxy { builder } else { builder.no_proxy() };
+            // Plain HTTP starts sooner without reading the system's authorities.
+            let builder = if is_plain {
+                builder.tls_certs_only([])
+            } else {
+                builder.tls_certs_merge(settings.authorities.clone())
+            };
+            builder.build().map(Arc::new).context("cannot set up TLS; install the system's CA certificates")
+        };
+        let count = if is_plain { 1 } else { settings.slots.div_ceil(STREAMS).clamp(1, MOST_CLIENTS) };
+        Ok(Wire { clients: (0..count).map(client).collect::<Result<_>>()?, settings, clock })
     }
 
-    pub async fn exchange(&self, request: RequestBuilder, secrets: &Secrets) -> Result<Exchange, Verdict> {
+    /// The one with the fewest requests open, which is how many others hold it.
+    pub fn client(&self) -> Arc<Client> {
+        self.clients.iter().min_by_key(|client| Arc::strong_count(client)).expect("there is a client").clone()
+    }
+
+    pub async fn exchange(&self, request: Request, secrets: &Secrets) -> Result<Exchange, Verdict> {
         let failed = |fault: Fault, what: &str, error: reqwest::Error| {
             Verdict::failed(
                 fault,
                 excerpt(&secrets.scrub(format!("{what}: {}", root_cause(&error.without_url()))), 200),
             )
         };
-        let mut response = request.send().await.map_err(|error| match error {
+        let client = self.client();
+        let mut response = client.execute(request).await.map_err(|error| match error {
             _ if error.is_builder() => failed(Fault::Hopeless, "cannot make the request", error),
             _ if error.is_connect() => failed(Fault::Unavailable, "cannot connect", error),
             _ => failed(Fault::Unavailable, "no reply", error),
@@ -117,14 +142,4 @@ impl Exchange {
     pub fn reply(self, verdict: Verdict) -> Reply {
         Reply { verdict, output: self.output, rest: self.advice.reset }
     }
-}
-
-/// A client for plain HTTP needs no CA certificates, and starts sooner without reading them.
-pub fn builder_for<'a>(urls: impl IntoIterator<Item = &'a str>) -> ClientBuilder {
-    let (mut builder, urls) = (Client::builder(), Vec::from_iter(urls));
-    if urls.iter().all(|url| url.starts_with("http:")) {
-        builder = builder.tls_certs_only([]);
-    }
-    // A proxy elsewhere cannot reach this machine's loopback.
-    if urls.iter().all(|url| url.starts_with("http://127.0.0.1:")) { builder.no_proxy() } else { builder }
 }

@@ -247,6 +247,7 @@ mod tests {
             ),
             (b"id,name\r\n1,\"a\r\nb\"\r\n2,b,c", csv, "f:4: it has 3 fields and the header 2"),
             (b"id,name\n1,\"a\n2,b\n", csv, "f:2: a quote opens here"),
+            (b"id,name\n1,a\nTotal: 1", csv, "f:3: it ends before the column `name`"),
             (b"id,name\n,a", csv, "f:2: `id` is empty"),
             (b"id,id\n1,2", csv, "f:1: more than one column"),
         ] {

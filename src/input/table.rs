@@ -97,6 +97,13 @@ impl Header {
                 self.names.len()
             ));
         }
+        // Most likely a total or a note under the table, which must not become a request.
+        if let Some(missing) = self.names.iter().skip(fields.len()).find(|name| !name.is_empty()) {
+            return Err(format!(
+                "it ends before the column `{}`; remove it if it is not a row",
+                excerpt(missing, 80)
+            ));
+        }
         let (mut row, mut fields) = (Map::new(), fields.into_iter());
         for (index, name) in self.names.iter().enumerate() {
             let value = fields.next().unwrap_or_default();

@@ -19,6 +19,6 @@ pub trait Sink: Send + Sync {
     async fn write(&self, lines: &[Arc<str>]) -> Result<()>;
 }
 
-fn joined(lines: &[Arc<str>]) -> Vec<u8> {
+pub fn joined(lines: &[Arc<str>]) -> Vec<u8> {
     lines.iter().flat_map(|line| [line.as_bytes(), b"\n"]).collect::<Vec<_>>().concat()
 }

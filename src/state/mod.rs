@@ -67,7 +67,7 @@ impl StateFile {
     pub fn open(path: &Path) -> Result<StateFile> {
         let label = label(path);
         ensure!(
-            path.is_file(),
+            path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0),
             "{label} does not exist\nhint: `drainer run FILE` keeps its state in FILE.drainer"
         );
         StateFile::connect(Connection::open(path), label)

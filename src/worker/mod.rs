@@ -40,8 +40,8 @@ use crate::time::{Time, ms, secs};
 
 /// A job that others could be running is handed back after waiting this long for a turn here.
 const SURPLUS_AFTER: Duration = secs(10);
-/// SQS lets a message be held for 12 hours, and the last attempt must fit inside them.
-const LONGEST_HOLD: Duration = secs(11 * 3600 + 1800);
+/// SQS lets a message be held for 12 hours, and the last attempt and its last renewal must fit inside them.
+pub const LONGEST_HOLD: Duration = secs(11 * 3600 + 1800);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -249,7 +249,7 @@ impl Worker {
             _ => usual,
         };
         let has_fresh_probe = !self.in_outage || self.hand.put_freshest_first();
-        if self.traits.lease.is_some() {
+        if let Some(lease) = self.traits.lease {
             while self.hand.ready() > keep
                 && let Some(job) = self.hand.take_last_older_than(now - SURPLUS_AFTER)
             {
@@ -258,7 +258,7 @@ impl Worker {
             if self
                 .hand
                 .next()
-                .is_some_and(|job| now - job.received_at + self.settings.timeout > LONGEST_HOLD)
+                .is_some_and(|job| now - job.received_at + self.settings.timeout + lease > LONGEST_HOLD)
                 && let Some(job) = self.hand.take_next()
             {
                 self.give_back(job, now, now);

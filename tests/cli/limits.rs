@@ -55,6 +55,15 @@ fn a_costly_job_waits_its_turn_and_one_that_can_never_fit_is_dead() {
 }
 
 #[test]
+fn http2_runs_more_requests_at_once_than_one_connection_allows() {
+    let (api, authority) = Api::private(|_| status(200).after(600_000));
+    let dir = Dir::of(&api, &jobs(450));
+    dir.write("ca.pem", authority);
+    let _run = dir.start("run jobs --ca-cert ca.pem --concurrency 450");
+    api.wait_for(450);
+}
+
+#[test]
 fn open_requests_are_capped() {
     for flags in ["--concurrency 3", "--max-in-flight 3"] {
         let api = Api::start(|_| status(200).after(500));

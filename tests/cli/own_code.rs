@@ -10,7 +10,7 @@ fn own(api: &Api, messages: &str) -> Dir {
 #[test]
 fn forward_waits_for_the_app_and_speaks_as_sqsd_does() {
     let (aws, address) = (Aws::start(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
-    let attributes = json!({"tenant": {"DataType": "String", "StringValue": "a\nb"}, "blob": {"DataType": "Binary", "BinaryValue": "AA=="}});
+    let attributes = json!({"tenant": {"DataType": "String", "StringValue": "a\né"}, "blob": {"DataType": "Binary", "BinaryValue": "AA=="}});
     let id = aws.on(
         "jobs",
         "SendMessage",
@@ -31,7 +31,7 @@ fn forward_waits_for_the_app_and_speaks_as_sqsd_does() {
     let hit = &app.hits_for("/in")[1];
     let headers = ["msgid", "queue", "receive-count", "attr-tenant", "attr-blob"]
         .map(|name| hit.header(&format!("x-aws-sqsd-{name}")));
-    assert_eq!(headers, [id.as_str().unwrap(), "jobs", "2", "a b", ""]);
+    assert_eq!(headers, [id.as_str().unwrap(), "jobs", "2", "a é", ""]);
     assert_eq!((&*hit.body, hit.header("user-agent")), ("opaque 愛", "aws-sqsd/1.1"));
     humantime::parse_rfc3339(hit.header("x-aws-sqsd-first-received-at")).unwrap();
 }

@@ -70,6 +70,7 @@ fn an_option_that_cannot_work_is_refused_by_name() {
         ("work --service a/b", "--service does nothing"),
         ("work --min-tasks 3 --max-tasks 2", "more than --max-tasks"),
         ("work --visibility-timeout 2500ms", "whole seconds"),
+        ("work --timeout 11h --visibility-timeout 1h", "12 hours"),
         ("enqueue jobs --timeout 1h", "--timeout does nothing"),
         ("status --state s --table t", "--table does nothing"),
     ] {

@@ -99,7 +99,13 @@ impl HandlerFlags {
     }
 
     /// `queue` is the name that `--forward` passes on.
-    pub fn build(&self, embedded: Option<Factory>, queue: &str, clock: &Clock) -> Result<Arc<dyn Handler>> {
+    pub fn build(
+        &self,
+        embedded: Option<Factory>,
+        queue: &str,
+        slots: usize,
+        clock: &Clock,
+    ) -> Result<Arc<dyn Handler>> {
         self.refuse_idle_flags(embedded.is_some())?;
         match (embedded, self.base()?, &self.forward, &self.exec) {
             (Some(factory), None, None, None) => Ok(factory(self.max_body)),
@@ -107,7 +113,7 @@ impl HandlerFlags {
                 bail!("this program has its own handler\nhint: leave out --base-url, --forward and --exec")
             }
             (None, Some(base), ..) => {
-                let mut wire = self.wire()?;
+                let mut wire = self.wire(slots)?;
                 let oauth = self.oauth(&mut wire)?;
                 let poll_deadline = self.poll_202.then(|| self.poll_deadline.unwrap_or(secs(3600)));
                 Ok(Arc::new(Http::new(
@@ -118,7 +124,7 @@ impl HandlerFlags {
             }
             (None, _, Some(url), _) => {
                 let url = http_url(url).map_err(|cause| anyhow!("--forward: {cause}"))?;
-                Ok(Arc::new(Forward::new(url, queue, self.wire()?, clock.clone())?))
+                Ok(Arc::new(Forward::new(url, queue, self.wire(slots)?, clock.clone())?))
             }
             (None, _, _, Some(command)) => Ok(Arc::new(Exec::new(command, self.max_body)?)),
             (None, None, None, None) => {
@@ -155,7 +161,7 @@ impl HandlerFlags {
         needs("--poll-deadline", self.poll_deadline.is_some(), "--poll-202", self.poll_202)
     }
 
-    fn wire(&self) -> Result<wire::Settings> {
+    fn wire(&self, slots: usize) -> Result<wire::Settings> {
         let (mut headers, mut secrets) = (HeaderMap::new(), Secrets::default());
         for line in &self.header {
             let (name, value) =
@@ -192,6 +198,7 @@ impl HandlerFlags {
             authorities,
             rules: Rules::new(rules.collect()),
             max_body: self.max_body,
+            slots,
         })
     }
 

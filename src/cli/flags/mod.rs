@@ -15,6 +15,7 @@ pub use self::handler::HandlerFlags;
 pub use self::input::InputFlags;
 pub use self::limits::LimitFlags;
 pub use self::out::{Out, folder};
+use crate::message::LONGEST_NAME;
 use crate::text::span;
 use crate::time::secs;
 
@@ -40,7 +41,8 @@ pub fn whole_seconds(least: u64, most: u64) -> impl Fn(&str) -> Result<Duration,
 
 /// A name that becomes part of a table's keys.
 pub fn name(text: &str) -> Result<String, &'static str> {
-    let fits = (1..=128).contains(&text.len()) && !text.contains(|c: char| c.is_control() || c == '#');
+    let fits =
+        (1..=LONGEST_NAME).contains(&text.len()) && !text.contains(|c: char| c.is_control() || c == '#');
     fits.then(|| text.into()).ok_or("write 1 to 128 bytes, without `#` or control characters")
 }
 

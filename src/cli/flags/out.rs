@@ -1,5 +1,6 @@
 //! `--out`: where results go.
 
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use aws_config::SdkConfig;
 
 use crate::aws;
 use crate::aws::s3::{Folder, Location};
+use crate::cli::terminal::Screen;
 use crate::clock::Clock;
 use crate::sink::Sink;
 use crate::sink::file::{FileSink, Role};
@@ -36,6 +38,7 @@ impl FromStr for Out {
 impl Out {
     pub async fn open(&self, role: Role, config: Option<&SdkConfig>, clock: &Clock) -> Result<Arc<dyn Sink>> {
         Ok(match self {
+            Out::Stdout if io::stdout().is_terminal() => Arc::new(Screen),
             Out::Stdout => Arc::new(FileSink::stdout(role)?),
             Out::File(path) => Arc::new(FileSink::open(path, role)?),
             Out::S3(location) => {

@@ -33,7 +33,7 @@ pub struct Hit {
 
 impl Hit {
     pub fn header(&self, name: &str) -> &str {
-        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+        self.headers.get(name).map_or("", |value| str::from_utf8(value.as_bytes()).unwrap())
     }
 
     /// The name of an AWS call.
