@@ -44,7 +44,8 @@ http {{
     location / {{ return 200 '{{"ok": true}}'; }}
     location /logged {{ access_log {folder}/access.log times buffer=1m; return 200 '{{"ok": true}}'; }}
     location /strict {{ limit_req zone=strict; access_log {folder}/access.log times; empty_gif; }}
-    location /fast {{ limit_req zone=fast burst=5 nodelay; access_log {folder}/access.log times; empty_gif; }}
+    location /fast {{ limit_req zone=fast burst=10 nodelay;
+                     access_log {folder}/access.log times; empty_gif; }}
   }}
 }}
 """

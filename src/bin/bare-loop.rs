@@ -5,9 +5,6 @@
 use anyhow::{Result, bail};
 use tokio::task::JoinSet;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let [_, url, requests, concurrency] = &std::env::args().collect::<Vec<_>>()[..] else {

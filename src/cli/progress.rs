@@ -19,7 +19,7 @@ pub struct Progress {
 
 impl Progress {
     pub fn new() -> Progress {
-        let style = ProgressStyle::with_template("{wide_bar:.cyan/dim} {prefix}\n{wide_msg:.dim}")
+        let style = ProgressStyle::with_template("{wide_bar:.cyan/dim} {prefix}\n{msg:.dim}")
             .expect("the template is valid");
         let bar = terminal::is_interactive()
             .then(|| BARS.add(ProgressBar::no_length().with_style(style.progress_chars("━╸─"))));
@@ -40,7 +40,7 @@ impl Progress {
                 state.set_pos(finished);
             });
             bar.set_prefix(figures);
-            bar.set_message(note.to_owned());
+            bar.set_message(textwrap::fill(note, usize::from(console::Term::stderr().size().1)));
         } else if Instant::now() >= self.next_line {
             self.next_line = Instant::now() + LINES_APART;
             terminal::say(format!("{figures}; {note}"));

@@ -20,10 +20,14 @@ use crate::time::{Time, ms, secs};
 const NOTICE: Duration = secs(1);
 const NOTICE_RENEWED_WITH: Duration = ms(500);
 
+/// The first request arrives late, after a name lookup and a connection, so the second waits this much more.
+const COLD_START: Duration = ms(50);
+
 pub struct Local {
     pacer: Option<(Spacing, Pacer)>,
     last_send: Time,
     recalled: bool,
+    is_warm: bool,
 }
 
 impl Budget<Local> {
@@ -35,7 +39,13 @@ impl Budget<Local> {
         last_send: Time,
         meter: Meter,
     ) -> Self {
-        Budget::new(Local { pacer: None, last_send, recalled: false }, settings, name, store, meter)
+        Budget::new(
+            Local { pacer: None, last_send, recalled: false, is_warm: false },
+            settings,
+            name,
+            store,
+            meter,
+        )
     }
 
     pub async fn keep(&self, closing: &CancellationToken) {
@@ -56,6 +66,9 @@ impl Pace for Local {
             pacer.admit(now)?;
         }
         self.last_send = now;
+        if !std::mem::replace(&mut self.is_warm, true) && spacing.burst.is_zero() {
+            (self.last_send, self.pacer) = (now + COLD_START, None);
+        }
         Ok(())
     }
 

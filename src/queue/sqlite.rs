@@ -79,14 +79,16 @@ fn take(db: &Connection, cursors: &mut Cursors, most: usize, now: Time) -> Resul
     Ok(messages)
 }
 
-fn settle(db: &mut Connection, cursors: Cursors, batch: &[Settlement], now: Time) -> Result<()> {
+/// A job's `seq`, its new stamp, and its fate.
+type Row = (i64, String, Fate);
+
+fn settle(db: &mut Connection, cursors: Cursors, batch: &[Row], now: Time) -> Result<()> {
     let transaction = db.transaction()?;
     let mut end =
         transaction.prepare_cached("UPDATE jobs SET stamp = ?2, outcome = ?3, result = ?4 WHERE seq = ?1")?;
     let mut give_back = transaction.prepare_cached("UPDATE jobs SET stamp = ?2, due = ?3 WHERE seq = ?1")?;
-    for settlement in batch {
-        let (seq, stamp) = (settlement.receipt.parse::<i64>()?, settlement.stamp.to_json());
-        match &settlement.fate {
+    for (seq, stamp, fate) in batch {
+        match fate {
             Fate::Ended { ending, result } => end.execute(params![seq, stamp, ending.name(), &**result])?,
             Fate::Returned { after } => {
                 let due = ((now + *after).0 as i64).max(cursors.returned.0 + 1);
@@ -118,8 +120,10 @@ impl Queue for SqliteQueue {
     }
 
     async fn settle(&self, batch: &mut [Settlement]) -> Result<()> {
-        let (cursors, owned, now) = (self.cursors.clone(), batch.to_vec(), self.clock.now());
-        self.state.call(move |db| settle(db, *cursors.lock(), &owned, now)).await?;
+        let row = |it: &Settlement| Ok((it.receipt.parse()?, it.stamp.to_json(), it.fate.clone()));
+        let (cursors, rows, now) =
+            (self.cursors.clone(), batch.iter().map(row).collect::<Result<Vec<_>>>()?, self.clock.now());
+        self.state.call(move |db| settle(db, *cursors.lock(), &rows, now)).await?;
         batch.iter_mut().for_each(|settlement| settlement.progress = Progress::Settled);
         Ok(())
     }

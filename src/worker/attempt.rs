@@ -1,6 +1,7 @@
 //! A job's way from its permit to its outcome.
 
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -82,25 +83,25 @@ impl Worker {
         match verdict {
             Verdict::Done => {
                 self.judge.succeeded(ticket);
-                job.attempt.stamp.history.attempts += 1;
+                job.edit().stamp.history.attempts += 1;
                 self.end(job, None, output, took, now);
             }
             Verdict::Again(hop) => {
                 self.judge.inconclusive(ticket);
-                job.attempt.hop = hop;
+                job.edit().hop = hop;
                 self.hand.push_front(job);
             }
             Verdict::Pending { poll, after } => {
                 self.judge.succeeded(ticket);
-                job.attempt.hop = Hop::default();
+                job.edit().hop = Hop::default();
                 // The queue learns of the operation at once, so that a crash does not submit it again.
-                match job.attempt.stamp.poll.replace(poll) {
+                match job.edit().stamp.poll.replace(poll) {
                     None => self.give_back(job, now + after, now),
                     Some(_) => self.defer(job, now + after, now),
                 }
             }
             Verdict::Throttled { cause, .. } => {
-                if self.judge.throttled(&mut job.attempt.stamp.history, now) {
+                if self.judge.throttled(&mut job.edit().stamp.history, now) {
                     let cause = format!("{cause}, again and again while other jobs passed");
                     return self.fail(ticket, Fault::Retry, Failed { job, cause, output, took }, now);
                 }
@@ -115,8 +116,9 @@ impl Worker {
     }
 
     fn fail(&mut self, ticket: Ticket, fault: Fault, mut failed: Failed, now: Time) {
-        let (attempt, cause) = (&mut failed.job.attempt, failed.cause.clone());
-        let case = Case { fault, cause: &cause, job: failed.job.number, history: attempt.stamp.history };
+        let (number, cause) = (failed.job.number, failed.cause.clone());
+        let attempt = failed.job.edit();
+        let case = Case { fault, cause: &cause, job: number, history: attempt.stamp.history };
         attempt.hop = Hop::default();
         attempt.stamp.history.failures = case.history.failures.saturating_add(1);
         attempt.stamp.history.failed_at = Some(now);
@@ -125,7 +127,7 @@ impl Worker {
 
     pub(super) fn apply_rulings(&mut self, now: Time) {
         while let Some((Failed { mut job, cause, output, took }, ruling)) = self.judge.next_ruling() {
-            let history = &mut job.attempt.stamp.history;
+            let history = &mut job.edit().stamp.history;
             history.attempts = history.attempts.saturating_add(u32::from(ruling != Ruling::Free));
             if ruling == Ruling::Dead
                 || (ruling == Ruling::Charge && history.attempts >= self.settings.max_attempts)
@@ -149,6 +151,7 @@ impl Worker {
     }
 
     pub(super) fn give_back(&mut self, Held { attempt, .. }: Held, due: Time, now: Time) {
+        let attempt = Arc::unwrap_or_clone(attempt);
         self.outbox
             .push(Settlement::new(attempt.message, attempt.stamp, Fate::Returned { after: due - now }), now);
     }
@@ -162,7 +165,8 @@ impl Worker {
         took: Duration,
         now: Time,
     ) {
-        let (Held { mut attempt, meta, .. }, Output { status, body, truncated }) = (job, output);
+        let (Held { attempt, meta, .. }, Output { status, body, truncated }) = (job, output);
+        let mut attempt = Arc::unwrap_or_clone(attempt);
         self.parts.meter.emit(Event::Ended { id: &attempt.id, error: error.as_deref() });
         let ending = if error.is_some() { Ending::Dead } else { Ending::Done };
         attempt.stamp.dead = error.clone().map(|reason| Death {

@@ -12,7 +12,8 @@ use crate::time::Time;
 pub struct Held {
     /// Tells it from every other job that this worker has held.
     pub number: u64,
-    pub attempt: Attempt,
+    /// Shared with its request while that runs.
+    pub attempt: Arc<Attempt>,
     pub meta: Option<Box<RawValue>>,
     cost: u64,
     pub received_at: Time,
@@ -23,8 +24,12 @@ impl Held {
     pub fn new(number: u64, message: Message, Summary { id, meta, cost, .. }: Summary, now: Time) -> Held {
         let stamp = message.stamp.clone();
         let id = stamp.id.clone().or(id).unwrap_or_else(|| stamp.key.clone());
-        let attempt = Attempt { message: Arc::new(message), id, stamp, hop: Hop::default() };
+        let attempt = Arc::new(Attempt { message: Arc::new(message), id, stamp, hop: Hop::default() });
         Held { number, attempt, meta, cost, received_at: now, ready_at: now }
+    }
+
+    pub fn edit(&mut self) -> &mut Attempt {
+        Arc::make_mut(&mut self.attempt)
     }
 
     /// A job pays its cost when it is submitted, and not again for each poll.
