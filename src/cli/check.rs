@@ -183,7 +183,11 @@ async fn results(cloud: &Cloud, out: Option<&Out>) -> Result<Finding> {
 /// SQS checks the permission before the receipt, so a made-up one tells without touching a message.
 async fn permissions(cloud: &Cloud) -> Result<Finding> {
     const RECEIPT: &str = "drainer-check";
-    cloud.sqs.delete(&[RECEIPT]).await?;
-    cloud.sqs.hide(&[(RECEIPT, secs(1))]).await?;
+    for probe in [cloud.sqs.delete(&[RECEIPT]).await, cloud.sqs.hide(&[(RECEIPT, secs(1))]).await] {
+        // SQS may refuse the receipt for the whole call, and not only for its entry.
+        if let Some(error) = probe.err().filter(|error| !error.to_string().contains("ReceiptHandle")) {
+            return Err(error);
+        }
+    }
     Ok(Finding::Fine("you may delete and extend messages; sending and receiving are not tried".into()))
 }

@@ -10,6 +10,7 @@ use super::promises::{self, busiest, share_used};
 use super::simulate;
 use crate::fleet::observe::{self, Names};
 use crate::fleet::status::{Observation, Status};
+use crate::message::Stamp;
 use crate::policy::ledger::{Quota, Unit};
 use crate::queue::Queue;
 use crate::time::{ms, secs};
@@ -236,6 +237,20 @@ fn a_worker_outlives_an_hour_without_its_queue() {
         assert!(fleet.drained(secs(3700)).await);
         promises::no_job_is_lost(&fleet, true).unwrap();
         fleet.stop().await;
+    });
+}
+
+#[test]
+fn a_handler_that_panics_spends_attempts_and_harms_no_other_job() {
+    simulate(1, async {
+        let mut fleet = Fleet::new("20/s", 100);
+        fleet.queue.send("not a number, so the fake API panics".into(), Stamp::default());
+        fleet.enqueue(jobs(20, two_to_three_seconds));
+        fleet.start(1);
+        assert!(fleet.drained(secs(60)).await);
+        let books = fleet.api.0.lock();
+        let failures = books.results.iter().filter_map(|(_, it)| Some((it.error.as_deref()?, it.attempts)));
+        assert_eq!((failures.collect(), books.results.len()), (vec![("the handler panicked", 3)], 21));
     });
 }
 

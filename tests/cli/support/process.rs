@@ -30,7 +30,7 @@ impl Dir {
         ];
         aws.iter()
             .fold(dir, |dir, (name, value)| dir.with(&format!("AWS_{name}"), value))
-            .with("PATH", env!("PATH"))
+            .with("PATH", std::env::var("PATH").unwrap())
     }
 
     /// With the file `jobs`, and requests going to `api`.
