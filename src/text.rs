@@ -60,6 +60,18 @@ pub fn json_line(json: &str) -> Cow<'_, str> {
     line.into()
 }
 
+/// The same JSON without the space between its values. Parsing it would round big numbers.
+pub fn compact(json: &str) -> String {
+    let (mut in_string, mut is_escaped) = (false, false);
+    let mut kept = json_line(json).into_owned();
+    kept.retain(|c| {
+        in_string ^= c == '"' && !is_escaped;
+        is_escaped = c == '\\' && !is_escaped;
+        in_string || c != ' '
+    });
+    kept
+}
+
 fn reorders(c: char) -> bool {
     matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
@@ -107,6 +119,11 @@ mod tests {
     fn a_json_line_keeps_its_value() {
         let json = "{\n\t\"a\": \"\u{9b}\u{ffff}\\n\",\r\n\"n\": 1.10}";
         assert_eq!(json_line(json), r#"{"a": "\u009b\uffff\n","n": 1.10}"#);
+    }
+
+    #[test]
+    fn compacting_leaves_strings_alone() {
+        assert_eq!(compact(r#"{ "a b": [1.10, "\" \\", " "] }"#), r#"{"a b":[1.10,"\" \\"," "]}"#);
     }
 
     #[test]

@@ -18,7 +18,7 @@ pub use self::staged::{Row, Staged};
 pub use self::template::Template;
 use crate::handler::Envelope;
 use crate::job::{Job, Opaque, fingerprint};
-use crate::text::{json_line, shown};
+use crate::text::{compact, shown};
 
 pub const MOST_PROBLEMS: usize = 20;
 /// The format is told from this much of the start.
@@ -157,8 +157,9 @@ impl Settings {
                 }
             }
         };
-        let (body, own_id) = (json_line(&job.to_json()).into_owned(), job.id());
-        let request = fingerprint(&[&json_line(&Job { id: None, meta: None, cost: None, ..job }.to_json())]);
+        // Compact, so that a file that was only reformatted holds the same jobs.
+        let (body, own_id) = (compact(&job.to_json()), job.id());
+        let request = fingerprint(&[&compact(&Job { id: None, meta: None, cost: None, ..job }.to_json())]);
         Ok(Row {
             line,
             named: own_id.is_some(),
@@ -195,6 +196,15 @@ mod tests {
         ] {
             assert_eq!(bodies(text, None), [r#"{"url":"/a"}"#, r#"{"url":"/b"}"#], "{text}");
         }
+    }
+
+    #[test]
+    fn reformatting_a_file_changes_no_id_or_request() {
+        let names = |text: &str| rows(text.as_bytes(), None).unwrap().pop().map(|row| (row.id, row.request));
+        assert_eq!(
+            names(r#"{"url":"/a","body":{"n":1}}"#),
+            names("[{\"body\": {\n  \"n\": 1\n}, \"url\": \"/a\"}]")
+        );
     }
 
     #[test]
