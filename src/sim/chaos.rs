@@ -173,6 +173,11 @@ fn the_promises_hold_for_every_seed() {
 }
 
 #[test]
+fn a_job_whose_lease_lapsed_in_hand_leaves_its_permit_to_the_next() {
+    assert_eq!(failures(8584..8585, |_| {}), [""; 0]);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let wasteful = |fleet: &mut Fleet| fleet.limits.headroom.0 = 0.2;
     assert_eq!(failures(0..4, wasteful), failures(0..4, wasteful));

@@ -30,6 +30,7 @@ pub const NAME: &str = "jobs";
 pub struct Task {
     pub controls: Controls,
     pub handle: JoinHandle<Stop>,
+    pub meter: Meter,
     frozen_until: Arc<Mutex<Instant>>,
 }
 
@@ -105,8 +106,9 @@ impl Fleet {
             let off = Duration::from_nanos(fastrand::u64(0..=2 * nanos(self.skew)));
             let meter = Meter::new(Clock::starting_at(self.now() - self.skew + off));
             let (controls, frozen_until) = (Controls::default(), Arc::new(Mutex::new(Instant::now())));
-            let handle = tokio::spawn(freezable(self.task(meter, controls.clone()), frozen_until.clone()));
-            self.tasks.push(Task { controls, handle, frozen_until });
+            let handle =
+                tokio::spawn(freezable(self.task(meter.clone(), controls.clone()), frozen_until.clone()));
+            self.tasks.push(Task { controls, handle, meter, frozen_until });
         }
     }
 

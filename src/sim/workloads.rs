@@ -85,6 +85,25 @@ fn twenty_tasks_share_one_a_minute_and_none_starves() {
 }
 
 #[test]
+fn every_busy_task_gets_at_least_half_of_an_equal_part() {
+    for (per_second, tasks, burst) in [(9, 4, 1), (9, 4, 5), (5, 10, 1), (50, 8, 1), (50, 8, 40)] {
+        simulate(1, async {
+            let mut fleet = Fleet::new(&format!("{per_second}/s"), 100);
+            fleet.limits.burst = burst;
+            fleet.enqueue(jobs(per_second * 70, two_to_three_seconds));
+            fleet.start(tasks);
+            sleep(secs(60)).await;
+            let sent: Vec<_> = fleet.tasks.iter().map(|task| task.meter.figures().requests).collect();
+            let equal_part = (per_second * 60 / tasks) as u64;
+            assert!(
+                sent.iter().all(|sent| sent * 2 >= equal_part),
+                "{per_second}/s, burst {burst}: {sent:?}"
+            );
+        });
+    }
+}
+
+#[test]
 fn ten_tasks_of_one_slot_finish_ten_thousand_jobs_with_no_decay() {
     simulate(1, async {
         let mut fleet = Fleet::new("5/s", 1);

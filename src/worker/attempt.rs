@@ -42,15 +42,17 @@ pub struct Failed {
 }
 
 impl Worker {
-    /// Uses the permit that was just granted.
-    pub(super) fn start(&mut self, now: Time) {
-        let Some(job) = self.hand.take_next() else { return };
-        let ticket = self.judge.sent(now);
-        if self.leases.has_lapsed(&job.attempt.message.id, now) {
-            self.judge.inconclusive(ticket);
-            self.parts.limiter.replied(now, Signal::Unanswered);
-            return self.let_go(&job.attempt.message.id);
+    /// Uses the permit that was just granted for a job of cost `paid`.
+    pub(super) fn start(&mut self, paid: u64, now: Time) {
+        while let Some(job) =
+            self.hand.take_next_if(|job| self.leases.has_lapsed(&job.attempt.message.id, now))
+        {
+            self.let_go(&job.attempt.message.id);
         }
+        let Some(job) = self.hand.take_next_if(|job| job.cost() <= paid) else {
+            return self.parts.limiter.replied(now, Signal::Unanswered);
+        };
+        let ticket = self.judge.sent(now);
         self.parts.meter.emit(Event::Sent);
         let (handler, attempt, timeout) =
             (self.parts.handler.clone(), job.attempt.clone(), self.settings.timeout);

@@ -78,6 +78,11 @@ impl Hand {
         self.take(0)
     }
 
+    pub fn take_next_if(&mut self, is_wanted: impl FnOnce(&Held) -> bool) -> Option<Held> {
+        self.ready.front().filter(|job| is_wanted(job))?;
+        self.take(0)
+    }
+
     /// The last in line, if it has been ready since before `time`.
     pub fn take_last_older_than(&mut self, time: Time) -> Option<Held> {
         self.ready.back().filter(|job| job.ready_at <= time)?;

@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::attempt::{Failed, Running};
 use self::calls::Answer;
-use self::hand::Hand;
+use self::hand::{Hand, Held};
 use self::intake::Intake;
 use self::leases::Leases;
 use self::outbox::Outbox;
@@ -171,7 +171,7 @@ impl Worker {
             }
             Some(answer) = self.calls.join_next() => self.take_answer(answer.expect("a call does not panic"), clock.now()),
             permit = async { self.parts.limiter.acquire(next_cost.unwrap_or(0)).await }, if next_cost.is_some() => match permit {
-                Ok(()) => self.start(clock.now()),
+                Ok(()) => self.start(next_cost.unwrap_or(0), clock.now()),
                 Err(error) => self.stop(Stop::Broken(error)),
             },
             () = clock.sleep_until(wake.min(deadline)) => {}
@@ -255,12 +255,9 @@ impl Worker {
             {
                 self.give_back(job, now, now);
             }
-            if self
-                .hand
-                .next()
-                .is_some_and(|job| now - job.received_at + self.settings.timeout + lease > LONGEST_HOLD)
-                && let Some(job) = self.hand.take_next()
-            {
+            let is_too_old =
+                |job: &Held| now - job.received_at + self.settings.timeout + lease > LONGEST_HOLD;
+            if let Some(job) = self.hand.take_next_if(is_too_old) {
                 self.give_back(job, now, now);
             }
         }
