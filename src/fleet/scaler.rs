@@ -31,19 +31,27 @@ const LOOKS_EVERY: Duration = secs(10);
 pub struct Office {
     /// Which task is the scaler, and until when.
     holder: Option<(String, Time)>,
+    /// Scaling in may stop the scaler's own task. This spares the next one from starting the wait afresh.
+    handover: Option<Damper>,
     /// From `scale N`.
     pub pinned: Option<u64>,
 }
 
 impl Office {
-    /// Returns whether `task` holds it.
-    fn claim(&mut self, task: &str, now: Time) -> bool {
+    /// If `task` holds it, returns what the last holder left.
+    fn claim(&mut self, task: &str, now: Time) -> Option<Damper> {
         match &self.holder {
-            Some((holder, until)) if holder != task && *until > now => return false,
+            Some((holder, until)) if holder != task && *until > now => return None,
             Some((holder, until)) if holder == task && *until - now > TERM / 2 => {}
             _ => self.holder = Some((task.into(), now + TERM)),
         }
-        true
+        Some(self.handover.take().unwrap_or_default())
+    }
+
+    fn resign(&mut self, task: &str, damper: Option<Damper>) {
+        if self.holder.take_if(|(holder, _)| holder == task).is_some() {
+            self.handover = damper;
+        }
     }
 }
 
@@ -69,9 +77,9 @@ impl Scaler {
         let (task, mut damper, mut pause) = (format!("{:08x}", fastrand::u32(..)), None, secs(1));
         while rest(pause, closing).await {
             let turn = async {
-                if office.edit(|office| office.claim(&task, self.clock.now())).await? {
+                if let Some(inherited) = office.edit(|office| office.claim(&task, self.clock.now())).await? {
                     pause = DECIDES_EVERY;
-                    self.decide(damper.get_or_insert_default()).await
+                    self.decide(damper.get_or_insert(inherited)).await
                 } else {
                     (pause, damper) = (LOOKS_EVERY, None);
                     Ok(())
@@ -82,7 +90,7 @@ impl Scaler {
                 pause = LOOKS_EVERY;
             }
         }
-        let resign = office.edit(|office| office.holder.take_if(|(holder, _)| *holder == task));
+        let resign = office.edit(|office| office.resign(&task, damper.clone()));
         if let (_, Err(error)) = tokio::join!(resign, self.leave_none_stranded()) {
             warn!("cannot see whether jobs are left: {error:#}");
         }
@@ -159,7 +167,7 @@ mod tests {
         let (mut office, at) = (Office::default(), |second| Time(0) + secs(second));
         let claims = [("a", 0), ("b", 1), ("a", 20), ("b", 30), ("b", 45), ("a", 46)];
         assert_eq!(
-            claims.map(|(task, second)| office.claim(task, at(second))),
+            claims.map(|(task, second)| office.claim(task, at(second)).is_some()),
             [true, false, true, false, true, false]
         );
     }

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::time::Time;
 
 /// Durations vary, so slots for exactly the mean would leave some of the limit unused.
@@ -43,7 +45,7 @@ pub fn tasks_wanted(load: Load, desired: u64, bounds: &RangeInclusive<u64>) -> u
 }
 
 /// Scales out at once, and in only to the most that was wanted over a whole waiting time.
-#[derive(Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Damper {
     /// Each wish, and when a lower one followed it. The highest is first.
     wishes: VecDeque<(u64, Time)>,
@@ -51,9 +53,12 @@ pub struct Damper {
 
 impl Damper {
     pub fn decide(&mut self, wanted: u64, desired: u64, wait: Duration, now: Time) -> u64 {
-        match self.wishes.back_mut() {
-            Some((_, until)) => *until = now,
-            None => self.wishes.push_back((desired, now)),
+        // A count above every wish was set by someone else, and gets a whole waiting time too.
+        if self.wishes.front().is_none_or(|(highest, _)| *highest < desired) {
+            self.wishes = [(desired, now)].into();
+        }
+        if let Some((_, until)) = self.wishes.back_mut() {
+            *until = now;
         }
         self.wishes.retain(|(wish, until)| *wish > wanted && now - *until < wait);
         self.wishes.push_back((wanted, now));
@@ -104,6 +109,14 @@ mod tests {
                 desired
             });
         assert_eq!(counts, [5, 5, 5, 5, 2, 2, 0]);
+    }
+
+    #[test]
+    fn a_service_that_was_woken_gets_a_whole_wait() {
+        let mut damper = Damper::default();
+        let counts = [(0, 1), (30, 1), (500, 1), (520, 1), (530, 1)]
+            .map(|(second, desired)| damper.decide(0, desired, secs(30), Time(0) + secs(second)));
+        assert_eq!(counts, [1, 0, 1, 1, 0]);
     }
 
     #[test]

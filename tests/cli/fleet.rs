@@ -72,6 +72,19 @@ fn enqueue_wakes_the_service_and_the_scaler_grows_it_and_returns_it_to_zero() {
 }
 
 #[test]
+fn the_wait_before_scaling_in_goes_on_when_another_task_becomes_the_scaler() {
+    let (aws, api, ecs) = (Aws::start(), Api::ok(), Ecs::start(4));
+    aws.tag(json!({"drainer:table": "limits", "drainer:service": "jobs/drainer"}));
+    let dir = ecs.reached_from(aws.dir(&api, ""));
+    let first = dir.start("work --max-tasks 4 --scale-in-after 1h --log debug");
+    first.says("staying at 4 tasks");
+    first.stop(0);
+    let second = dir.start("work --max-tasks 4 --scale-in-after 500ms --log debug");
+    second.says("scaling from 4 to 0 tasks");
+    assert!(!second.err().contains("staying at 4 tasks"), "{}", second.err());
+}
+
+#[test]
 fn a_pin_holds_against_the_scaler_and_enqueue_until_auto() {
     let (aws, api, ecs) = (Aws::start(), Api::ok(), Ecs::start(1));
     let dir = ecs
