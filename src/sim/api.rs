@@ -243,6 +243,7 @@ impl Books {
             }
             _ => 200,
         };
+        tracing::debug!(job, status, "the API answers");
         let retry_after = match spell.filter(|spell| spell.share == 1.0) {
             _ if status != 429 => None,
             Some(storm) => fastrand::bool().then(|| storm.during.end - now),

@@ -22,16 +22,23 @@ use std::ops::Range;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use tracing::Level;
+use tracing::subscriber::DefaultGuard;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::time::FormatTime;
 
 /// Runs `scenario` on virtual time, with every random choice following from `seed`.
 fn simulate<T>(seed: u64, scenario: impl Future<Output = T>) -> T {
     fastrand::seed(seed);
-    tokio::runtime::Builder::new_current_thread()
+    let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .start_paused(true)
         .build()
-        .unwrap()
-        .block_on(scenario)
+        .unwrap();
+    runtime.block_on(async {
+        let _log = std::env::var_os("SIM_LOG").map(|_| log_on_virtual_time());
+        scenario.await
+    })
 }
 
 /// Stretches of time in which something is wrong.
@@ -52,4 +59,22 @@ impl Spells {
             .map(|spell| spell.end - now)
             .max()
     }
+}
+
+/// Shows what the workers log and what the API answers, until the guard is dropped.
+fn log_on_virtual_time() -> DefaultGuard {
+    struct Since(Instant);
+
+    impl FormatTime for Since {
+        fn format_time(&self, line: &mut Writer<'_>) -> std::fmt::Result {
+            write!(line, "{:8.3}", self.0.elapsed().as_secs_f64())
+        }
+    }
+
+    let log = tracing_subscriber::fmt()
+        .with_max_level(Level::DEBUG)
+        .with_timer(Since(Instant::now()))
+        .with_ansi(false)
+        .with_target(false);
+    tracing::subscriber::set_default(log.finish())
 }
