@@ -65,7 +65,7 @@ pub struct Call {
 struct Progress {
     hop: Hop,
     history: History,
-    goes_first: bool,
+    throttle: Option<Throttle>,
     /// Whether its body is in hand, so that it can be sent again.
     is_kept: bool,
     cost: u64,
@@ -177,7 +177,7 @@ impl Gateway {
             door, wire, wait, ..
         } = &*self.proxy;
         let tenant = call.tenant.as_ref();
-        let place = door.enter(&call.tenant, progress.goes_first);
+        let place = door.enter(&call.tenant, progress.throttle);
         let place = place.ok_or_else(|| self.turned_away(call, "too many calls are waiting"))?;
         let clear = || async {
             if wire
@@ -326,7 +326,7 @@ impl Gateway {
             }
             (_, Verdict::Throttled { advice, cause }) => {
                 let throttle = sent.throttled(&mut progress.history, advice, &cause);
-                progress.goes_first = throttle == Throttle::GoesFirst;
+                progress.throttle = Some(throttle);
                 match throttle {
                     Throttle::Own => call.note(Some(Failure::of_own_throttle(&cause))),
                     Throttle::GoesFirst | Throttle::GoesSecond => {

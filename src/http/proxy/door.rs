@@ -1,6 +1,6 @@
 //! Where calls wait: how many may, who goes first after a throttle, and who is a probe in an outage.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -20,10 +20,27 @@ const MOST_WAITING: usize = 1000;
 
 struct State {
     scopes: Scopes,
-    waiting: BTreeMap<Owner, usize>,
+    lines: BTreeMap<Owner, Line>,
     all_waiting: usize,
-    /// Those who have a throttled call that goes before their others.
-    giving_way: BTreeSet<Owner>,
+    entered: u64,
+}
+
+/// One tenant's calls that wait, or those with none.
+#[derive(Default)]
+struct Line {
+    calls: usize,
+    /// The numbers of the throttled call that goes before the others, and of the one that lets another go first.
+    first: Option<u64>,
+    second: Option<u64>,
+}
+
+impl Line {
+    fn holds_back(&self, call: u64) -> bool {
+        match self.first {
+            Some(first) => first != call,
+            None => self.second == Some(call) && self.calls > 1,
+        }
+    }
 }
 
 pub struct Door {
@@ -38,9 +55,9 @@ impl Door {
         // A call has no attempts to spend, so an outage is never given up on.
         let state = State {
             scopes: Scopes::new(Duration::MAX),
-            waiting: BTreeMap::new(),
+            lines: BTreeMap::new(),
             all_waiting: 0,
-            giving_way: BTreeSet::new(),
+            entered: 0,
         };
         Door {
             state: Mutex::new(state),
@@ -68,28 +85,31 @@ impl Door {
         scope.throttled_since().map(|_| scope.said.clone())
     }
 
-    /// `None` if there is no room for the call.
-    pub fn enter<'a>(&'a self, owner: &'a Owner, goes_first: bool) -> Option<Place<'a>> {
+    /// `None` if there is no room for the call. `throttle` is what followed its last request.
+    pub fn enter<'a>(&'a self, owner: &'a Owner, throttle: Option<Throttle>) -> Option<Place<'a>> {
         let state = &mut *self.state.lock();
-        let held = state
-            .waiting
-            .get(owner)
-            .copied()
-            .filter(|_| owner.is_some())
-            .unwrap_or(0);
+        let line = state.lines.get(owner).filter(|_| owner.is_some());
+        let held = line.map_or(0, |line| line.calls);
         if !share::allows(held, 1, MOST_WAITING - state.all_waiting) {
             return None;
         }
-        *state.waiting.entry(owner.clone()).or_default() += 1;
         state.all_waiting += 1;
-        let is_first = goes_first && state.giving_way.insert(owner.clone());
-        if is_first {
+        state.entered += 1;
+        let number = state.entered;
+        let line = state.lines.entry(owner.clone()).or_default();
+        line.calls += 1;
+        match throttle {
+            Some(Throttle::GoesFirst) => _ = line.first.get_or_insert(number),
+            Some(Throttle::GoesSecond) => _ = line.second.get_or_insert(number),
+            Some(Throttle::Own) | None => {}
+        }
+        if line.first == Some(number) || line.second.is_some() {
             self.changed.notify_waiters();
         }
         Some(Place {
             door: self,
             owner,
-            is_first,
+            number,
         })
     }
 
@@ -128,7 +148,7 @@ impl Door {
 pub struct Place<'a> {
     door: &'a Door,
     owner: &'a Owner,
-    is_first: bool,
+    number: u64,
 }
 
 impl Place<'_> {
@@ -152,7 +172,7 @@ impl Place<'_> {
         } = self.door;
         loop {
             let changed = changed.notified();
-            let gives_way = !self.is_first && state.lock().giving_way.contains(self.owner);
+            let gives_way = state.lock().lines[self.owner].holds_back(self.number);
             let opens_at = if gives_way {
                 Time::NEVER
             } else {
@@ -174,12 +194,14 @@ impl Drop for Place<'_> {
     fn drop(&mut self) {
         let state = &mut *self.door.state.lock();
         state.all_waiting -= 1;
-        if let Some(waiting @ 2..) = state.waiting.remove(self.owner) {
-            state.waiting.insert(self.owner.clone(), waiting - 1);
-        }
-        if self.is_first {
-            state.giving_way.remove(self.owner);
+        let line = state.lines.get_mut(self.owner).expect("this call is in it");
+        line.calls -= 1;
+        let was_first = line.first.take_if(|first| *first == self.number).is_some();
+        if line.second.take().is_some() || was_first {
             self.door.changed.notify_waiters();
+        }
+        if line.calls == 0 {
+            state.lines.remove(self.owner);
         }
     }
 }
