@@ -5,12 +5,13 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 
-use crate::engine::handler::{Handler, Piece};
+use crate::engine::handler::Handler;
 use crate::engine::{limiter, worker};
 use crate::files::input::Staged;
 use crate::files::state::StateFile;
 use crate::model::message::{Message, Stamp};
 use crate::model::text::{count, excerpt, plural, span};
+use crate::policy::bulk::{Filling, Piece};
 use crate::policy::limits::quota::Amount;
 
 pub const SHOWN: usize = 5;
@@ -29,12 +30,11 @@ pub fn abridged(request: String, index: u64) -> String {
 
 /// A request that more jobs may join.
 #[derive(Default)]
-struct Filling {
+struct Request {
     /// Among those that are shown.
     place: usize,
     jobs: usize,
-    bytes: usize,
-    cost: u64,
+    filling: Filling,
 }
 
 /// `state` is a copy, with `staged` loaded.
@@ -55,7 +55,7 @@ pub async fn show(
     let mut jobs = 0;
     let mut shown: Vec<Vec<Message>> = Vec::new();
     // By tenant and route.
-    let mut filling = BTreeMap::new();
+    let mut unfilled = BTreeMap::new();
     let mut refused = 0;
     let mut first_refused = None;
     state.waiting(|job| {
@@ -82,33 +82,32 @@ pub async fn show(
             None => {
                 jobs += 1;
                 total.cost = total.cost.saturating_add(cost);
-                let mut alone = Filling::default();
-                let bytes = summary.piece.as_ref().map_or(0, |piece| piece.bytes);
-                let request = match summary.piece {
-                    Some(piece) => filling
-                        .entry((message.tenant.clone(), piece.route))
+                let mut alone = Request::default();
+                let request = match &summary.piece {
+                    Some(piece) => unfilled
+                        .entry((message.tenant.clone(), piece.route.clone()))
                         .or_default(),
                     None => &mut alone,
                 };
-                let has_room = (1..bulk).contains(&request.jobs)
-                    && request.bytes + bytes <= Piece::MOST_BYTES
-                    && limits.refusal(request.cost.saturating_add(cost)).is_none();
+                let can_pay = |cost: u64| limits.refusal(cost).is_none();
+                let fits = |piece: &Piece| request.filling.fits(piece, cost, can_pay);
+                let has_room =
+                    (1..bulk).contains(&request.jobs) && summary.piece.as_ref().is_some_and(fits);
                 if !has_room {
                     total.requests += 1;
                     if let Some(tenant) = message.tenant.clone() {
                         *by_tenant.entry(tenant).or_default() += 1;
                     }
-                    *request = Filling {
+                    *request = Request {
                         place: shown.len(),
-                        ..Filling::default()
+                        ..Request::default()
                     };
                     if shown.len() < SHOWN {
                         shown.push(Vec::new());
                     }
                 }
                 request.jobs += 1;
-                request.bytes += bytes;
-                request.cost = request.cost.saturating_add(cost);
+                request.filling.add(summary.piece.as_ref(), cost);
                 if let Some(messages) = shown.get_mut(request.place) {
                     messages.push(message);
                 }

@@ -27,6 +27,7 @@ use crate::model::json;
 use crate::model::message::{Message, Stamp, Step};
 use crate::model::secrets::Secrets;
 use crate::model::tenant::Tenant;
+use crate::policy::bulk::Piece;
 
 /// What can be known of a message without sending it.
 #[derive(Debug, Default)]
@@ -43,21 +44,6 @@ pub struct Summary {
     pub piece: Option<Piece>,
     /// Why it can never be sent.
     pub refusal: Option<String>,
-}
-
-/// A job's part of a request that carries several.
-#[derive(Clone, Debug)]
-pub struct Piece {
-    /// Stands for all that those jobs must have in common.
-    pub route: String,
-    /// What its answer is known by, which no other job of its request may have.
-    pub key: Option<String>,
-    pub bytes: usize,
-}
-
-impl Piece {
-    /// Of all the pieces in one request.
-    pub const MOST_BYTES: usize = 4 << 20;
 }
 
 impl Summary {

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::held::Held;
-use crate::engine::handler::{Attempt, Piece};
+use crate::engine::handler::Attempt;
 use crate::model::history::History;
 use crate::model::tries::Try;
+use crate::policy::bulk::Piece;
 
 impl Held {
     /// How many jobs it stands for.
@@ -15,11 +16,6 @@ impl Held {
 
     pub fn members(&self) -> impl Iterator<Item = &Held> {
         [self].into_iter().chain(&self.company.jobs)
-    }
-
-    /// Of its request's body, if it is in bulk.
-    pub fn bytes(&self) -> usize {
-        self.piece.as_ref().map_or(0, |piece| piece.bytes) + self.company.bytes
     }
 
     /// One ruling must be right for both, so they must stand alike with the judge.
@@ -39,32 +35,22 @@ impl Held {
         is_same_route
             && self.is_urgent() == other.is_urgent()
             && standing(*self.history()) == standing(*other.history())
-            && !self.has_key_of(other)
     }
 
-    /// As two copies of one job have. Their answers could not be told apart.
-    fn has_key_of(&self, other: &Held) -> bool {
-        let key = other.piece.as_ref().and_then(|piece| piece.key.as_ref());
-        key.is_some()
-            && self
-                .members()
-                .flat_map(|job| &job.piece)
-                .any(|piece| piece.key.as_ref() == key)
-    }
-
-    pub fn has_bytes_for(&self, other: &Held) -> bool {
-        self.bytes() + other.bytes() <= Piece::MOST_BYTES
+    pub fn has_room_for(&self, job: &Held, can_pay: impl Fn(u64) -> bool) -> bool {
+        let fits = |piece: &Piece| self.company.filling.fits(piece, job.cost(), can_pay);
+        job.piece.as_ref().is_some_and(fits)
     }
 
     pub fn take_along(&mut self, job: Held) {
-        self.company.cost = self.company.cost.saturating_add(job.cost());
-        self.company.bytes += job.bytes();
+        self.company.filling.add(job.piece.as_ref(), job.cost());
         self.company.jobs.push(job);
     }
 
     /// Each job by itself, with what has happened to them all.
     pub fn disband(mut self) -> impl Iterator<Item = Held> {
         let company = std::mem::take(&mut self.company).jobs;
+        self.company.filling.add(self.piece.as_ref(), self.own_cost);
         let (history, absences) = (*self.history(), self.attempt.stamp.absences);
         let brief = move |mut job: Held| {
             let stamp = &mut job.edit().stamp;

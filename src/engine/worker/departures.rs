@@ -47,7 +47,7 @@ impl Departures {
         };
         let can_store = || !has_progress() || self.can_stamp(job);
         let facts = keeping::Job {
-            bytes: message.body.len() + job.company.bytes,
+            bytes: message.body.len().max(job.company.filling.bytes),
             received_at: job.received_at,
             ready_at: job.ready_at,
             paged_at: job.paged_at,
@@ -65,7 +65,7 @@ impl Departures {
     /// It can be received again from `due`.
     pub fn give_back(&mut self, lane: &mut Lane, job: Held, due: Time) {
         for job in job.disband() {
-            lane.away += usize::from(job.attempt.stamp.absences > 0 || job.history().failures > 0);
+            lane.away += usize::from(job.has_been_put_off());
             self.waiting.push_back(Departure::Returned { job, due });
         }
     }

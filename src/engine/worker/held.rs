@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use serde_json::value::RawValue;
 
-use crate::engine::handler::{Attempt, Hop, Output, Piece, Summary};
+use crate::engine::handler::{Attempt, Hop, Output, Summary};
 use crate::model::history::History;
 use crate::model::message::{Message, Stamp};
 use crate::model::tenant::Owner;
 use crate::model::time::Time;
+use crate::policy::bulk::{Filling, Piece};
 
 const OVERHEAD: usize = 1 << 10;
 
@@ -23,7 +24,7 @@ pub struct Held {
     pub meta: Option<Box<RawValue>>,
     /// Why it can never be sent.
     pub refusal: Option<String>,
-    cost: u64,
+    pub own_cost: u64,
     pub received_at: Time,
     pub ready_at: Time,
     /// When it first had a page that the queue does not know of.
@@ -39,8 +40,8 @@ pub struct Held {
 #[derive(Default)]
 pub struct Company {
     pub jobs: Vec<Held>,
-    pub cost: u64,
-    pub bytes: usize,
+    /// With the job that stands for them.
+    pub filling: Filling,
     /// Whether another job may join. A request that has been tried stays as it is, so that its key repeats.
     pub has_room: bool,
 }
@@ -50,20 +51,23 @@ impl Held {
         let mut stamp = message.stamp.clone();
         stamp.batch = stamp.batch.or(summary.batch);
         let id = stamp.id.clone().or(summary.id);
+        let own_cost = stamp.cost.or(summary.cost).unwrap_or(1);
+        let mut company = Company {
+            has_room: summary.piece.is_some(),
+            ..Company::default()
+        };
+        company.filling.add(summary.piece.as_ref(), own_cost);
         Held {
             // Jobs in bulk are so many that what each takes beside its message counts too.
             _bytes: bytes
                 .count(message.body.len() + summary.piece.as_ref().map_or(0, |_| OVERHEAD)),
-            company: Company {
-                has_room: summary.piece.is_some(),
-                ..Company::default()
-            },
+            company,
             piece: summary.piece,
             number,
             url: summary.url,
             meta: summary.meta,
             refusal: message.flaw.clone().or(summary.refusal),
-            cost: stamp.cost.or(summary.cost).unwrap_or(1),
+            own_cost,
             received_at: now,
             ready_at: now,
             paged_at: None,
@@ -92,6 +96,11 @@ impl Held {
         &self.attempt.stamp.history
     }
 
+    /// Whether its lane counts it as away while it is back in the queue.
+    pub fn has_been_put_off(&self) -> bool {
+        self.attempt.stamp.absences > 0 || self.history().failures > 0
+    }
+
     pub fn is_urgent(&self) -> bool {
         self.attempt.message.is_urgent
     }
@@ -111,7 +120,7 @@ impl Held {
         {
             0
         } else {
-            self.cost.saturating_add(self.company.cost)
+            self.company.filling.cost
         }
     }
 }

@@ -44,7 +44,7 @@ impl ReadyJobs {
         else {
             return Some(job);
         };
-        if !host.has_bytes_for(&job) || !can_pay(host.cost().saturating_add(job.cost())) {
+        if !host.has_room_for(&job, can_pay) {
             host.company.has_room = false;
             return Some(job);
         }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::engine::handler::{Answer, Output, Piece, Verdict};
+use crate::engine::handler::{Answer, Output, Verdict};
 use crate::http::wire::{Exchange, Wire};
 use crate::model::fault::{Failure, Fault};
 use crate::model::job::{Job, fingerprint};
@@ -14,6 +14,7 @@ use crate::model::json;
 use crate::model::pointer::Pointer;
 use crate::model::secrets::Secrets;
 use crate::model::text::{plural, with_reply};
+use crate::policy::bulk::Piece;
 use crate::policy::replies::meaning::Meaning;
 
 const JOBS: &str = r#""{jobs}""#;

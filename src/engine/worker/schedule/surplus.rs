@@ -54,8 +54,7 @@ impl Scheduler {
 
     /// Whether a job stands where its producer put it, and could be put in its turn. A file is loaded in turn.
     fn is_unsorted(&self, job: &Held) -> bool {
-        let stamp = &job.attempt.stamp;
-        let is_new = stamp.absences == 0 && stamp.history.failures == 0 && stamp.next.is_none();
+        let is_new = !job.has_been_put_off() && job.attempt.stamp.next.is_none();
         job.owner().is_some()
             && !job.is_urgent()
             && is_new
@@ -64,7 +63,7 @@ impl Scheduler {
     }
 
     pub(super) fn welcome_back(&mut self, job: &Held) {
-        if job.attempt.stamp.absences > 0 || job.history().failures > 0 {
+        if job.has_been_put_off() {
             let lane = self.lanes.touch(job.owner());
             lane.away = lane.away.saturating_sub(1);
         }
