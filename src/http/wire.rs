@@ -570,9 +570,9 @@ impl Exchange<'_> {
 
     pub fn reply(self, verdict: Verdict) -> Reply {
         Reply {
-            verdict,
             output: self.output,
             rest: self.advice.reset,
+            ..verdict.into()
         }
     }
 }

@@ -113,9 +113,8 @@ impl<H: Handler> handler::Handler for Embedded<H> {
             Outcome::Done(body) => {
                 let output = Output::new(None, &body, self.max_body, &Secrets::default());
                 Reply {
-                    verdict: Verdict::Done,
                     output,
-                    rest: None,
+                    ..Verdict::Done.into()
                 }
             }
             Outcome::Retry(cause) => failed(Fault::Retry, cause),

@@ -201,10 +201,10 @@ impl Exec {
             .map(|body| body.strip_suffix('\n').map(String::from).unwrap_or(body));
         err.has_succeeded = status.success();
         let stderr = err.text();
+        let verdict = verdict(status, output.body.as_deref(), &stderr);
         Ok(Reply {
-            verdict: verdict(status, output.body.as_deref(), &stderr),
             output,
-            rest: None,
+            ..verdict.into()
         })
     }
 }

@@ -27,6 +27,7 @@ use crate::model::json;
 use crate::model::message::{Message, Stamp, Step};
 use crate::model::secrets::Secrets;
 use crate::model::tenant::Tenant;
+use crate::model::time::Time;
 use crate::policy::bulk::Piece;
 
 /// What can be known of a message without sending it.
@@ -167,6 +168,14 @@ pub struct Answer {
 }
 
 impl Verdict {
+    /// Whether the API throttled the request, or any job in it.
+    pub fn is_throttle(&self) -> bool {
+        match self {
+            Verdict::Each(answers) => answers.iter().any(|answer| answer.verdict.is_throttle()),
+            verdict => matches!(verdict, Verdict::Throttled { .. }),
+        }
+    }
+
     pub fn failed(fault: Fault, cause: impl Into<String>) -> Verdict {
         Verdict::Failed(Failure::sent(fault, cause.into()))
     }
@@ -178,6 +187,8 @@ pub struct Reply {
     pub output: Output,
     /// The reply used up an allowance, which returns after this.
     pub rest: Option<Duration>,
+    /// For a job that makes its own calls, when the last was sent. Its outcome tells of the API as it was then.
+    pub last_call_at: Option<Time>,
 }
 
 impl From<Verdict> for Reply {
@@ -186,6 +197,7 @@ impl From<Verdict> for Reply {
             verdict,
             output: Output::default(),
             rest: None,
+            last_call_at: None,
         }
     }
 }

@@ -10,7 +10,7 @@ use super::send::{Answered, Dispatch};
 use super::settings::{Parts, Settings};
 use crate::engine::event::Event;
 use crate::engine::handler::{Answer, Hop, Output, Reply, Verdict};
-use crate::engine::limiter::Signal;
+use crate::engine::limiter::{Permit, Signal};
 use crate::engine::meter::Meter;
 use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
@@ -37,6 +37,13 @@ pub struct Failed {
     cause: String,
     /// How long the API asked this job to wait.
     advice: Option<Duration>,
+    output: Output,
+    took: Duration,
+}
+
+/// What is known of one request, whatever its verdict.
+struct Heard {
+    ticket: Ticket,
     output: Output,
     took: Duration,
 }
@@ -97,66 +104,83 @@ impl Judging {
         if failure.fault == Fault::Unavailable {
             self.meter.emit(Event::Answered { status: None });
         }
-        self.fail(job, ticket, failure, None, Output::default(), now);
+        let heard = Heard {
+            ticket,
+            output: Output::default(),
+            took: Duration::ZERO,
+        };
+        self.fail(job, failure, None, heard, now);
     }
 
     pub fn take(&mut self, Answered { dispatch, reply }: Answered, now: Time) -> Result<()> {
         let Dispatch {
             job,
-            ticket,
+            mut ticket,
             permit,
         } = dispatch;
-        let Reply {
-            verdict,
-            output,
-            rest,
-        } = reply;
         let took = now - ticket.sent_at;
+        ticket.sent_at = reply.last_call_at.unwrap_or(ticket.sent_at);
+        self.count(&reply, &permit, took);
+        if !reply.verdict.is_throttle() {
+            permit.answered(Signal::Admitted { rest: reply.rest });
+            self.take_evidence(&reply.verdict, &ticket, job.history(), now);
+        }
+        let heard = Heard {
+            ticket,
+            output: reply.output,
+            took,
+        };
+        self.move_on(job, reply.verdict, heard, &permit, now)
+    }
+
+    fn count(&self, reply: &Reply, permit: &Permit, took: Duration) {
         self.meter.emit(Event::Replied { took });
-        let is_unanswered = match &verdict {
+        let status = reply.output.status;
+        let is_unanswered = match &reply.verdict {
             Verdict::Failed(failure) => failure.was_sent && failure.fault.may_be_an_outage(),
             _ => false,
         };
-        if permit.is_for_request && (output.status.is_some() || is_unanswered) {
-            self.meter.emit(Event::Answered {
-                status: output.status,
-            });
+        if permit.is_for_request && (status.is_some() || is_unanswered) {
+            self.meter.emit(Event::Answered { status });
         }
-        let (mut job, verdict) = match verdict {
-            Verdict::Each(answers) => {
-                let history = *job.history();
-                let Some(throttled) = self.take_each(job, answers, &ticket, &output, now) else {
-                    self.judge.passed(&ticket, &history, now);
-                    permit.answered(Signal::Admitted { rest });
-                    return Ok(());
-                };
-                throttled
-            }
-            verdict => (job, verdict),
-        };
-        match &verdict {
+    }
+
+    /// Failures and throttles reach the judge with their jobs, since it must rule on them.
+    fn take_evidence(&mut self, verdict: &Verdict, ticket: &Ticket, history: &History, now: Time) {
+        match verdict {
             Verdict::Done | Verdict::Next { .. } | Verdict::DeadEnd { .. } | Verdict::Each(_) => {
-                self.judge.passed(&ticket, job.history(), now)
+                self.judge.passed(ticket, history, now)
             }
             Verdict::Again(_)
             | Verdict::Split
             | Verdict::Broken(_)
-            | Verdict::Postponed { throttled: None } => self.judge.said_nothing(&ticket, now),
+            | Verdict::Postponed { throttled: None } => self.judge.said_nothing(ticket, now),
             Verdict::Postponed {
                 throttled: Some(cause),
-            } => self.judge.held_back(&ticket, cause, now),
+            } => self.judge.held_back(ticket, cause, now),
             Verdict::Throttled { .. } | Verdict::Failed(_) => {}
         }
-        if !matches!(verdict, Verdict::Throttled { .. }) {
-            permit.answered(Signal::Admitted { rest });
-        }
+    }
 
-        let onward = match verdict {
-            Verdict::Done => {
-                self.end(job, None, output, took);
-                return Ok(());
+    fn move_on(
+        &mut self,
+        mut job: Held,
+        verdict: Verdict,
+        heard: Heard,
+        permit: &Permit,
+        now: Time,
+    ) -> Result<()> {
+        match verdict {
+            Verdict::Done => self.end(job, None, heard.output, heard.took),
+            Verdict::Failed(failure) => self.fail(job, failure, None, heard, now),
+            Verdict::Throttled { advice, cause } => {
+                self.throttle(job, advice, &cause, heard, permit, now)
             }
-            Verdict::Each(_) => unreachable!("each answer has been taken"),
+            Verdict::Each(answers) => {
+                if let Some((throttled, verdict)) = self.take_each(job, answers, &heard, now) {
+                    return self.move_on(throttled, verdict, heard, permit, now);
+                }
+            }
             Verdict::Split => {
                 job.edit().hop = Hop::default();
                 let half = job.size() / 2;
@@ -164,88 +188,76 @@ impl Judging {
                 let halves = [Held::band(jobs.by_ref().take(half)), Held::band(jobs)];
                 self.onward
                     .extend(halves.into_iter().flatten().map(Onward::AtOnce));
-                return Ok(());
             }
             Verdict::Again(hop) => {
-                if hop.has_new_keys != job.attempt.hop.has_new_keys && output.status.is_some() {
-                    job.note(
-                        output.as_try("the credentials were refused, and have been renewed", now),
-                    );
+                if hop.has_new_keys != job.attempt.hop.has_new_keys && heard.output.status.is_some()
+                {
+                    let cause = "the credentials were refused, and have been renewed";
+                    job.note(heard.output.as_try(cause, now));
                 }
                 job.edit().hop = hop;
-                Onward::AtOnce(job)
+                self.onward.push_back(Onward::AtOnce(job));
             }
             Verdict::Broken(cause) => {
                 self.onward.push_back(Onward::AtOnce(job));
                 return Err(anyhow!("{cause}"));
             }
-            Verdict::Postponed { .. } => Onward::Retry {
-                job,
-                due: now + secs(1),
-            },
+            Verdict::Postponed { .. } => {
+                let due = now + secs(1);
+                self.onward.push_back(Onward::Retry { job, due });
+            }
             Verdict::DeadEnd { step, cause } => {
-                self.step_on(&mut job, step, output, took);
-                Onward::Leaves(Departure::Ended(Ended::unsent(job, cause)))
+                self.step_on(&mut job, step, heard);
+                let ended = Departure::Ended(Ended::unsent(job, cause));
+                self.onward.push_back(Onward::Leaves(ended));
             }
             Verdict::Next { step, after } => {
-                let is_page = output.page.is_some();
+                let is_page = heard.output.page.is_some();
                 let is_new = job.attempt.stamp.next.as_ref() != Some(&step);
-                self.step_on(&mut job, Some(step), output, took);
-                match (is_page, is_new) {
+                let due = now + after;
+                self.step_on(&mut job, Some(step), heard);
+                self.onward.push_back(match (is_page, is_new) {
                     (true, _) => Onward::NextPage(job),
-                    (false, true) => Onward::NewStep {
-                        job,
-                        due: now + after,
-                    },
-                    (false, false) => Onward::Retry {
-                        job,
-                        due: now + after,
-                    },
-                }
-            }
-            Verdict::Throttled { advice, cause } => {
-                let throttle = self.judge.throttled(
-                    &ticket,
-                    &mut job.edit().stamp.history,
-                    advice,
-                    &cause,
-                    now,
-                );
-                if throttle == Throttle::Own {
-                    self.meter.emit(Event::Throttled {
-                        job: job.attempt.about(),
-                        cause: &cause,
-                        pause: None,
-                    });
-                    self.fail(
-                        job,
-                        ticket,
-                        Failure::of_own_throttle(&cause),
-                        advice,
-                        output,
-                        now,
-                    );
-                    return Ok(());
-                }
-                permit.answered(Signal::Throttled {
-                    advice,
-                    cause: &cause,
-                    job: job.attempt.about(),
+                    (false, true) => Onward::NewStep { job, due },
+                    (false, false) => Onward::Retry { job, due },
                 });
-                job.note(output.as_try(&cause, now));
-                if throttle == Throttle::GoesFirst {
-                    Onward::First(job)
-                } else {
-                    Onward::Second(job)
-                }
             }
-            Verdict::Failed(failure) => {
-                self.fail(job, ticket, failure, None, output, now);
-                return Ok(());
+        }
+        Ok(())
+    }
+
+    fn throttle(
+        &mut self,
+        mut job: Held,
+        advice: Option<Duration>,
+        cause: &str,
+        heard: Heard,
+        permit: &Permit,
+        now: Time,
+    ) {
+        let history = &mut job.edit().stamp.history;
+        let onward = match self
+            .judge
+            .throttled(&heard.ticket, history, advice, cause, now)
+        {
+            Throttle::GoesFirst => Onward::First,
+            Throttle::GoesSecond => Onward::Second,
+            Throttle::Own => {
+                self.meter.emit(Event::Throttled {
+                    job: job.attempt.about(),
+                    cause,
+                    pause: None,
+                });
+                return self.fail(job, Failure::of_own_throttle(cause), advice, heard, now);
             }
         };
-        self.onward.push_back(onward);
-        Ok(())
+        permit.answered(Signal::Throttled {
+            advice,
+            cause,
+            job: job.attempt.about(),
+        });
+        job.note(heard.output.as_try(cause, now));
+        self.onward.push_back(onward(job));
     }
 
     /// Ends each job or rules on it, by its own answer. Returns those that were throttled, as the request's verdict.
@@ -253,12 +265,11 @@ impl Judging {
         &mut self,
         job: Held,
         answers: Vec<Answer>,
-        ticket: &Ticket,
-        whole: &Output,
+        heard: &Heard,
         now: Time,
     ) -> Option<(Held, Verdict)> {
         assert_eq!(job.size(), answers.len(), "each job has one answer");
-        let took = now - ticket.sent_at;
+        let took = heard.took;
         let mut throttled = Vec::new();
         let mut throttle = None;
         for (
@@ -275,7 +286,7 @@ impl Judging {
                 body,
                 truncated,
                 redacted,
-                ..whole.clone()
+                ..heard.output.clone()
             };
             job.edit().hop = Hop::default();
             match verdict {
@@ -291,7 +302,7 @@ impl Judging {
                         took,
                     };
                     self.judge
-                        .failed_alone(ticket.clone(), failure, history, failed, now);
+                        .failed_alone(heard.ticket.clone(), failure, history, failed, now);
                 }
                 verdict => {
                     throttled.push(job);
@@ -321,12 +332,16 @@ impl Judging {
     fn fail(
         &mut self,
         mut job: Held,
-        ticket: Ticket,
         failure: Failure,
         advice: Option<Duration>,
-        mut output: Output,
+        heard: Heard,
         now: Time,
     ) {
+        let Heard {
+            ticket,
+            mut output,
+            took,
+        } = heard;
         job.edit().hop = Hop::default();
         if job.size() > 1 || !matches!(failure.fault, Fault::Rejected | Fault::Hopeless) {
             output.shrink();
@@ -343,14 +358,15 @@ impl Judging {
             cause: failure.cause.clone(),
             advice,
             output,
-            took: now - ticket.sent_at,
+            took,
         };
         self.judge
             .failed(ticket, failure, &said, history, failed, now);
     }
 
     /// Moves the job on to `step`, if there is one, and sends `output` to be stored if it is a page.
-    fn step_on(&mut self, job: &mut Held, step: Option<Step>, output: Output, took: Duration) {
+    fn step_on(&mut self, job: &mut Held, step: Option<Step>, heard: Heard) {
+        let Heard { output, took, .. } = heard;
         let makings = output.page.is_some().then(|| {
             let mut attempt = (*job.attempt).clone();
             attempt.stamp.history.attempts += 1;

@@ -205,7 +205,7 @@ impl Gateway {
         let deadline = || {
             call.session
                 .iter()
-                .map(|session| session.calls.lock().sent_at)
+                .map(|session| session.calls.lock().advanced_at)
                 .fold(arrived_at, Time::max)
                 + *wait
         };
@@ -260,9 +260,12 @@ impl Gateway {
 
         self.meter.emit(Event::Sent);
         let sent_at = self.meter.clock.now();
-        if progress.history.throttled_at.is_none() {
-            call.tell_job(|calls| calls.sent_at = sent_at);
-        }
+        call.tell_job(|calls| {
+            calls.last_sent_at = Some(sent_at);
+            if progress.history.throttled_at.is_none() {
+                calls.advanced_at = sent_at;
+            }
+        });
         let response = timeout(
             LONGEST_WAIT_FOR_REPLY,
             connection.send(call.request(&url, body, &keys)?),

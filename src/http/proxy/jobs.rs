@@ -42,7 +42,8 @@ pub struct Session {
 #[derive(Debug, Default)]
 pub struct Calls {
     /// When one was last sent for the first time.
-    pub sent_at: Time,
+    pub advanced_at: Time,
+    pub last_sent_at: Option<Time>,
     pub was_turned_away: bool,
     /// What the API said, if that is why.
     pub throttled: Option<String>,
@@ -181,7 +182,9 @@ impl Handler for Proxied {
         {
             *cause = secrets.scrub(std::mem::take(cause));
         }
-        reply.verdict = std::mem::take(&mut *session.calls.lock()).explain(reply.verdict);
+        let calls = std::mem::take(&mut *session.calls.lock());
+        reply.last_call_at = calls.last_sent_at;
+        reply.verdict = calls.explain(reply.verdict);
         reply
     }
 }
