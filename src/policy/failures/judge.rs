@@ -253,7 +253,8 @@ impl<T> Judge<T> {
             let waited = now - case.history.failed_at.unwrap_or(now);
             let has_heard_all = |owner: &Owner| match prospect(owner) {
                 Prospect::Nothing => true,
-                Prospect::Replies => waited >= WAIT_FOR_REPLY,
+                // A job that has been at fault before waits only for jobs that are in hand.
+                Prospect::Replies => case.history.strikes > 0 || waited >= WAIT_FOR_REPLY,
                 Prospect::Sends => waited >= WAIT_FOR_SEND,
             };
             match self.blame(&case, has_heard_all, now) {
@@ -306,9 +307,9 @@ impl<T> Judge<T> {
             _ if is_excused || !failure.was_sent => Some(Blame::Api),
             Fault::Error => {
                 let is_settled = |owner: &Owner| {
-                    self.scopes.of(owner).has_passed_since(since) || has_heard_all(owner)
+                    self.scopes.of(owner).has_passed_since(ticket.sent_at) || has_heard_all(owner)
                 };
-                (history.strikes > 0 || owners.into_iter().all(is_settled)).then_some(at_once)
+                owners.into_iter().all(is_settled).then_some(at_once)
             }
             Fault::Forbidden if is_lasting && has_key_worked => Some(at_once),
             // The last failure of a short outage looks like the job's own, so one is free.
@@ -580,7 +581,9 @@ mod tests {
         let mut court = Court::new(false);
         court.fail(0..14, of(Fault::Error));
         court.pass(14..15);
-        assert_eq!(court.fail(0..14, of(Fault::Error)), [Charged; 14]);
+        court.fail(0..14, of(Fault::Error));
+        assert_eq!(court.rulings(Prospect::Replies), []);
+        assert_eq!(court.pass(15..16), [Charged; 14]);
         court.fail(20..34, of(Fault::Error));
         assert!(!court.is_open());
         court.fail(34..35, of(Fault::Error));
@@ -681,5 +684,14 @@ mod tests {
             .judge
             .failed(ticket, failure, said, History::default(), 1, court.now);
         assert_eq!(court.judge.halt_all(), Some(Halt::Typo(said.into())));
+    }
+
+    #[test]
+    fn a_second_error_waits_for_untried_jobs_and_for_no_open_request() {
+        let mut court = Court::new(false);
+        court.fail(0..1, of(Fault::Error));
+        assert_eq!(court.pass(1..2), [Charged]);
+        assert_eq!(court.fail(0..1, of(Fault::Error)), []);
+        assert_eq!(court.rulings(Prospect::Replies), [Dead]);
     }
 }
