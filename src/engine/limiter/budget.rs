@@ -94,7 +94,12 @@ pub struct State<P> {
     broken: Option<String>,
 }
 
-impl<P> State<P> {
+impl<P: Pace> State<P> {
+    /// The permits a second that this process should have jobs for.
+    fn own_per_second(&self) -> f64 {
+        self.spacing.per_second() * self.pace.seconds_in_hand()
+    }
+
     pub fn throttle(&self) -> Throttle {
         self.control.throttle.merged(self.news, self.limit.period())
     }
@@ -502,7 +507,7 @@ impl<P: Pace> Budget<P> {
 
     fn admit_start(state: &mut State<P>, cost: u64, now: Time) -> Due<Time> {
         let is_admitted = now >= state.blocked_until()
-            && may_start_beside(state.callers, state.spacing.gap)
+            && may_start_beside(state.callers, state.own_per_second())
             && state
                 .balance
                 .as_ref()
@@ -618,8 +623,7 @@ impl<P: Pace> Limiter for Budget<P> {
             quota_returns: state.balance.as_ref().and_then(Balance::returns_at),
             ceiling: state.ceiling,
             whole_per_second: state.spacing.per_second(),
-            own_per_second: state.spacing.per_second() * state.pace.seconds_in_hand()
-                + f64::from(self.settings.burst - 1),
+            own_per_second: state.own_per_second() + f64::from(self.settings.burst - 1),
             blocker: blockers
                 .into_iter()
                 .find_map(|(blocker, is_on)| is_on.then_some(blocker)),

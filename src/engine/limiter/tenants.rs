@@ -242,25 +242,22 @@ fn leave(entry: &Entry, is_known: bool, now: Time) -> Leave {
 /// For jobs that make their own calls.
 fn leave_to_start(entry: &Entry, is_known: bool, now: Time) -> Leave {
     let leave = entry.account.leave(now);
-    let is_free = is_known && may_start_beside(entry.callers, leave.gap);
-    let soon =
-        (secs(1).div_duration_f64(leave.gap).ceil() as usize).min(leave.cap.unwrap_or(usize::MAX));
-    match leave.holdup {
-        Some(_) => leave,
-        None if is_free => Leave {
-            now: soon,
-            soon,
-            from: now,
-            changes_at: now + ms(100),
-            ..leave
-        },
-        None => Leave {
-            now: 0,
-            soon: 0,
-            from: now,
-            changes_at: now + ms(100),
-            ..leave
-        },
+    if leave.holdup.is_some() {
+        return leave;
+    }
+    let per_second = secs(1).div_duration_f64(leave.gap);
+    let most = (per_second.ceil() as usize).min(leave.cap.unwrap_or(usize::MAX));
+    let soon = if may_start_beside(entry.callers, per_second) {
+        most
+    } else {
+        0
+    };
+    Leave {
+        now: if is_known { soon } else { 0 },
+        soon,
+        from: now,
+        changes_at: now + ms(100),
+        ..leave
     }
 }
 

@@ -143,7 +143,7 @@ impl Lanes {
         }
     }
 
-    /// With those whose alarm has rung. Each must be updated.
+    /// With those whose alarm has rung, oldest job first, since they take their turns in this order. Each must be updated.
     pub fn take_touched(&mut self, now: Time) -> Vec<Owner> {
         while let Some((_, owner)) = self
             .alarms
@@ -154,7 +154,9 @@ impl Lanes {
             self.alarms.pop_first();
             self.touch(&owner);
         }
-        std::mem::take(&mut self.touched)
+        let mut touched = std::mem::take(&mut self.touched);
+        touched.sort_by_cached_key(|owner| self.entries[owner].lane.next().map(|job| job.number));
+        touched
     }
 
     /// The jobs that wait for a retry or are making one, with this lane's as they are now.

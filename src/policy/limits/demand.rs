@@ -70,10 +70,10 @@ impl Slots {
     }
 }
 
-/// Whether a job that makes its own calls should start, while `callers` wait for permits that are `gap` apart.
+/// Whether a job that makes its own calls should start, while `callers` wait for permits that come at `per_second`.
 /// With more than two seconds of them, its calls would only make those of running jobs wait too long.
-pub fn may_start_beside(callers: usize, gap: Duration) -> bool {
-    gap.saturating_mul(callers as u32) < Duration::from_secs(2)
+pub fn may_start_beside(callers: usize, per_second: f64) -> bool {
+    callers == 0 || (callers as f64) < 2.0 * per_second
 }
 
 #[cfg(test)]
