@@ -4,7 +4,10 @@ use std::str::FromStr;
 
 use super::base::Base;
 use super::template::{Place, Reference, Template};
+use crate::http::base::http_url;
 use crate::model::tenant::Tenant;
+
+use url::Url;
 
 /// Stands for the tenant, to show where in the URL its name falls.
 const MARK: &str = "drainer-tenant";
@@ -77,17 +80,24 @@ impl Target {
         };
         let marked = template.with_tenant_as(MARK).fill(tenant, &mut read)?;
         let filled = template.fill(tenant, &mut read)?;
-        Ok(check_host(&marked, tenant).and_then(|()| Ok(Base::parse(&filled)?)))
+        let checked = || {
+            check_host(Base::parse(&marked)?.url(), tenant)?;
+            Ok(Base::parse(&filled)?)
+        };
+        Ok(checked())
     }
 }
 
-fn check_host(marked: &str, tenant: Option<&Tenant>) -> Result<(), String> {
-    let marked = Base::parse(marked)?;
-    let Some((_, after)) = marked
-        .url()
-        .host_str()
-        .and_then(|host| host.rsplit_once(MARK))
-    else {
+/// `text` with `{tenant}` filled in, as for a base URL. With no tenant it is a sample.
+pub fn url_for(text: &str, tenant: Option<&Tenant>) -> Result<Url, String> {
+    let marked = http_url(&text.replace("{tenant}", MARK))?;
+    check_host(&marked, tenant)?;
+    let name = tenant.map_or(MARK, Tenant::as_str);
+    Ok(http_url(&text.replace("{tenant}", name))?)
+}
+
+fn check_host(marked: &Url, tenant: Option<&Tenant>) -> Result<(), String> {
+    let Some((_, after)) = marked.host_str().and_then(|host| host.rsplit_once(MARK)) else {
         return Ok(());
     };
     let domain = after.split_once('.').map_or("", |(_, domain)| domain);
@@ -96,7 +106,7 @@ fn check_host(marked: &str, tenant: Option<&Tenant>) -> Result<(), String> {
             "a fixed domain must follow {tenant}, as in https://{tenant}.example.com".into(),
         );
     }
-    let name = tenant.map_or("", Tenant::as_str);
+    let name = tenant.map_or(MARK, Tenant::as_str);
     let is_label = (1..=63).contains(&name.len())
         && name
             .bytes()

@@ -248,6 +248,36 @@ fn each_tenant_has_its_own_oauth_token_and_a_replaced_refresh_token_is_used() {
 }
 
 #[test]
+fn a_token_server_for_each_tenant_is_one_that_no_name_can_move() {
+    let tokens = Api::start(|hit| status(200).body(json!({"access_token": hit.target})));
+    let api = Api::ok();
+    let line = |url: &str| {
+        format!(
+            "run jobs --oauth-token-url {url} --oauth-client-id app --oauth-client-secret sesame"
+        )
+    };
+    let dir = Dir::of(&api, &(of("a", 2) + &of("b", 1)));
+    dir.run(&line(&format!("{}/{{tenant}}/token", tokens.url)), 0);
+    assert_eq!(tokens.count(), 2);
+    for name in ["a", "b"] {
+        assert_eq!(
+            hits_of(&api, name)[0].header("authorization"),
+            format!("Bearer /{name}/token")
+        );
+    }
+
+    let dir = Dir::of(&api, &of("a.b", 1));
+    assert_has(
+        &dir.run(&line("https://{tenant}/token"), 2).err(),
+        "a fixed domain must follow",
+    );
+    assert_has(
+        &dir.run(&line("http://{tenant}.localhost:1/token"), 1).out(),
+        "cannot be part of a host's name",
+    );
+}
+
+#[test]
 fn one_tenant_is_paused_throttled_listed_and_resumed() {
     let aws = Aws::start();
     let api = Api::start(|hit| match (&*hit.target, hit.earlier) {

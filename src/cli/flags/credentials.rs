@@ -6,7 +6,6 @@ use tracing::warn;
 use super::certificates::CertificateFlags;
 use crate::cli::layers::Typed;
 use crate::files::input::unfilled;
-use crate::http::base::http_url;
 use crate::http::credentials::{self, oauth};
 use crate::http::template::{Place, Reference, Template};
 use crate::http::tls::Tls;
@@ -149,7 +148,7 @@ impl CredentialFlags {
         };
 
         Ok(Some(oauth::Settings {
-            token_url: http_url(url).map_err(|cause| anyhow!("--oauth-token-url: {cause}"))?,
+            token_url: url.clone(),
             grant: oauth::Grant {
                 client_id,
                 client_secret,

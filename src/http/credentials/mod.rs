@@ -22,7 +22,7 @@ use crate::engine::clock::Clock;
 use crate::engine::handler::{Readiness, Verdict};
 use crate::engine::retry::patiently;
 use crate::http::base::Base;
-use crate::http::target::Target;
+use crate::http::target::{Target, url_for};
 use crate::http::template::{Place, Reference, Template};
 use crate::model::error::Transient;
 use crate::model::fault::{Failure, Fault};
@@ -134,7 +134,8 @@ impl Credentials {
             settings,
             clock,
         };
-        let needs_tenant = new.templates().any(Template::names_tenant);
+        let needs_tenant = new.templates().any(Template::names_tenant)
+            || new.settings.oauth.iter().any(oauth::Settings::names_tenant);
         new.needs_tenant = needs_tenant;
         new.check_places("export it first")?;
         new.check_base()?;
@@ -203,6 +204,11 @@ impl Credentials {
             return Some(format!(
                 "the tenant `{tenant}` would be an option to the command of ${{exec:...}}"
             ));
+        }
+        if let Some(oauth) = &self.settings.oauth
+            && let Err(cause) = url_for(&oauth.token_url, Some(tenant))
+        {
+            return Some(cause);
         }
         let target = self
             .settings
@@ -361,14 +367,7 @@ impl Credentials {
 
     /// Whose token a request of `tenant` gets, if any: its own, or the one that all share.
     fn token_owner(&self, tenant: Option<&Tenant>) -> Option<Option<Tenant>> {
-        let is_its_own = self
-            .oauth
-            .as_ref()?
-            .settings
-            .grant
-            .parts()
-            .any(Template::names_tenant);
-        if is_its_own {
+        if self.settings.oauth.as_ref()?.names_tenant() {
             tenant.cloned().map(Some)
         } else {
             Some(None)

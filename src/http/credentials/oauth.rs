@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Once;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use parking_lot::Mutex;
 use reqwest::Client;
 use rustls::ClientConfig;
@@ -18,6 +19,7 @@ use super::{Refusal, Template};
 use crate::files::replace::Draft;
 use crate::http::dial::Route;
 use crate::http::side::side_client;
+use crate::http::target::url_for;
 use crate::model::error::root_cause;
 use crate::model::fault::Fault;
 use crate::model::secrets::Secrets;
@@ -30,11 +32,19 @@ const LONGEST_REPLY: usize = 1 << 16;
 
 #[derive(Clone)]
 pub struct Settings {
-    pub token_url: Url,
+    /// It may hold `{tenant}`.
+    pub token_url: String,
     pub grant: Grant<Template>,
     pub scope: Option<String>,
     pub placement: Placement,
     pub tls: ClientConfig,
+}
+
+impl Settings {
+    /// Whether each tenant has a token of its own.
+    pub fn names_tenant(&self) -> bool {
+        self.token_url.contains("{tenant}") || self.grant.parts().any(Template::names_tenant)
+    }
 }
 
 /// What a token is asked for with.
@@ -74,7 +84,12 @@ pub struct OAuth {
 
 impl OAuth {
     pub fn new(settings: Settings) -> anyhow::Result<OAuth> {
-        let builder = side_client(Route::to(&settings.token_url), &settings.tls).timeout(TIMEOUT);
+        let sample = url_for(&settings.token_url, None)
+            .map_err(|cause| anyhow!("--oauth-token-url: {cause}"))?;
+        // Tokens are asked for seldom, and each tenant may have a server of its own.
+        let builder = side_client(Route::to(&sample), &settings.tls)
+            .timeout(TIMEOUT)
+            .pool_max_idle_per_host(0);
         Ok(OAuth {
             client: builder.build()?,
             settings,
@@ -102,8 +117,10 @@ impl OAuth {
         };
         let lost =
             |error: reqwest::Error| refusal(Fault::Unavailable, &root_cause(&error.without_url()));
+        let url = url_for(&self.settings.token_url, tenant)
+            .map_err(|why| refusal(Fault::Unauthorized, &why))?;
         let mut response = self
-            .request(grant, refresh_token.as_deref())
+            .request(url, grant, refresh_token.as_deref())
             .send()
             .await
             .map_err(lost)?;
@@ -157,14 +174,12 @@ impl OAuth {
 
     fn request(
         &self,
+        url: Url,
         grant: &Grant<String>,
         refresh_token: Option<&str>,
     ) -> reqwest::RequestBuilder {
         let Settings {
-            token_url,
-            scope,
-            placement,
-            ..
+            scope, placement, ..
         } = &self.settings;
         let mut form: Vec<(&str, &str)> = match refresh_token {
             Some(token) => vec![("grant_type", "refresh_token"), ("refresh_token", token)],
@@ -175,10 +190,7 @@ impl OAuth {
             form.retain(|(ours, _)| !(name == "grant_type" && ours == name));
             form.push((name, value));
         }
-        let mut request = self
-            .client
-            .post(token_url.clone())
-            .header("accept", "application/json");
+        let mut request = self.client.post(url).header("accept", "application/json");
         if let (Placement::Basic, Some(secret)) = (placement, &grant.client_secret) {
             let encoded = |text: &str| byte_serialize(text.as_bytes()).collect::<String>();
             request = request.basic_auth(encoded(&grant.client_id), Some(encoded(secret)));
