@@ -17,7 +17,7 @@ use url::Url;
 
 use super::AGENT;
 use super::tls::Tls;
-use super::versions::{self, Lessons, Windows};
+use super::versions::{self, Buffers, Lessons};
 use crate::engine::connection::{Dialed, Dialer};
 use crate::model::error::root_cause;
 use crate::model::text::span;
@@ -50,12 +50,12 @@ pub struct HttpDialer {
     proxy: Option<Intercept>,
     tcp: HttpConnector,
     tls: Tls,
-    windows: Windows,
+    buffers: Buffers,
     lessons: Arc<Lessons>,
 }
 
 impl HttpDialer {
-    pub fn new(url: &Url, route: Route, tls: &Tls, windows: Windows) -> Result<HttpDialer> {
+    pub fn new(url: &Url, route: Route, tls: &Tls, buffers: Buffers) -> Result<HttpDialer> {
         let origin: Uri = url.origin().ascii_serialization().parse()?;
         let proxy = (route == Route::AsConfigured)
             .then(|| Matcher::from_env().intercept(&origin))
@@ -77,7 +77,7 @@ impl HttpDialer {
             proxy,
             tcp,
             tls: tls.clone(),
-            windows,
+            buffers,
             lessons: Arc::default(),
         })
     }
@@ -111,7 +111,7 @@ impl HttpDialer {
         S: Read + Write + Connection + Unpin + Send + 'static,
     {
         if socket.connected().is_negotiated_h2() {
-            versions::http2(socket, &self.windows, self.lessons.clone()).await
+            versions::http2(socket, &self.buffers, self.lessons.clone()).await
         } else {
             Ok(versions::http1(socket, proxy.cloned()).await?)
         }

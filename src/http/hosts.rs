@@ -12,7 +12,7 @@ use url::{Origin, Url};
 use super::dial::{HttpDialer, Route};
 use super::target::Target;
 use super::tls::Tls;
-use super::versions::Windows;
+use super::versions::Buffers;
 use crate::engine::connection::{Pool, Starts};
 use crate::model::time::secs;
 
@@ -29,17 +29,22 @@ impl Hosts {
         if let Target::Fixed(base) = target {
             return Hosts::one(base.url(), Route::to(base.url()), tls, slots);
         }
+        let is_per_tenant = target.names_tenant();
         Ok(Hosts::Varying(Box::new(Pools {
             tls: tls.clone(),
-            windows: Windows::new(slots),
-            is_per_tenant: target.names_tenant(),
+            buffers: if is_per_tenant {
+                Buffers::for_many_hosts(slots)
+            } else {
+                Buffers::new(slots)
+            },
+            is_per_tenant,
             by_origin: Mutex::default(),
             swept_at: Mutex::new(Instant::now()),
         })))
     }
 
     pub fn one(url: &Url, route: Route, tls: &Tls, slots: usize) -> Result<Hosts> {
-        let dialer = HttpDialer::new(url, route, tls, Windows::new(slots))?;
+        let dialer = HttpDialer::new(url, route, tls, Buffers::new(slots))?;
         Ok(Hosts::One(Pool::new(dialer)))
     }
 
@@ -50,7 +55,7 @@ impl Hosts {
 
 pub struct Pools {
     tls: Tls,
-    windows: Windows,
+    buffers: Buffers,
     is_per_tenant: bool,
     by_origin: Mutex<HashMap<Origin, Host>>,
     swept_at: Mutex<Instant>,
@@ -67,7 +72,7 @@ impl Pools {
         let pool = match by_origin.get(&url.origin()) {
             Some(host) => host.pool.clone(),
             None => Pool::new(
-                HttpDialer::new(url, Route::to(url), &self.tls, self.windows.clone()).ok()?,
+                HttpDialer::new(url, Route::to(url), &self.tls, self.buffers.clone()).ok()?,
             ),
         };
         by_origin.insert(

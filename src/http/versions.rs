@@ -32,9 +32,8 @@ const BUFFER: usize = 64 << 10;
 const STREAMS: usize = 100;
 /// What HTTP/2 servers may send us ahead of our reading, shared among the slots.
 const UNREAD_BYTES: usize = 64 << 20;
-/// A few links have the largest window, for fewer streams. They fill first, so a light load is as fast as the way allows.
-const WIDE_LINKS: usize = 2;
-const WIDE_STREAMS: usize = 8;
+/// One link has the largest window, for fewer streams. It fills first, so a light load is as fast as the way allows.
+const WIDE_STREAMS: usize = 32;
 const WIDEST: usize = 2 << 20;
 /// A server that goes away sooner is more likely restarting than counting.
 const FEWEST_REQUESTS: usize = 100;
@@ -119,20 +118,31 @@ impl Link for Http1 {
     }
 }
 
-/// Divides the memory for unread replies among a process's HTTP/2 links.
+/// Divides memory among a process's HTTP/2 links.
 #[derive(Clone)]
-pub struct Windows {
+pub struct Buffers {
     usual: usize,
     wide: Arc<Semaphore>,
+    /// For the headers that a server has sent before. Unset, it is the protocol's default.
+    header_table: Option<u32>,
 }
 
-impl Windows {
+impl Buffers {
     /// `slots` is the most requests open at once.
-    pub fn new(slots: usize) -> Windows {
+    pub fn new(slots: usize) -> Buffers {
         let usual = (UNREAD_BYTES / slots.max(1)).clamp(64 << 10, WIDEST);
-        Windows {
+        Buffers {
             usual,
-            wide: Arc::new(Semaphore::new(if usual < WIDEST { WIDE_LINKS } else { 0 })),
+            wide: Arc::new(Semaphore::new(usize::from(usual < WIDEST))),
+            header_table: None,
+        }
+    }
+
+    /// A table on each of a thousand links takes far more memory than it saves traffic.
+    pub fn for_many_hosts(slots: usize) -> Buffers {
+        Buffers {
+            header_table: Some(0),
+            ..Buffers::new(slots)
         }
     }
 }
@@ -185,20 +195,21 @@ struct Http2 {
 
 pub async fn http2(
     socket: impl Read + Write + Unpin + Send + 'static,
-    windows: &Windows,
+    buffers: &Buffers,
     lessons: Arc<Lessons>,
 ) -> Result<Dialed, BoxError> {
     let outbox = Outbox::default();
-    let wide = windows.wide.clone().try_acquire_owned().ok();
+    let wide = buffers.wide.clone().try_acquire_owned().ok();
     let (window, streams) = if wide.is_some() {
         (WIDEST, WIDE_STREAMS)
     } else {
-        (windows.usual, STREAMS)
+        (buffers.usual, STREAMS)
     };
     let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(secs(60))
         .initial_max_send_streams(0)
+        .header_table_size(buffers.header_table)
         .initial_stream_window_size(window as u32)
         // Room for every stream, so that replies which wait for memory cannot block the one being read.
         .initial_connection_window_size((window * streams) as u32)
