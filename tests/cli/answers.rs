@@ -133,17 +133,7 @@ fn tokens_are_counted_against_the_cost_quota() {
 fn the_proxy_counts_each_calls_tokens() {
     let api = Api::ok();
     let dir = Dir::of(&api, "");
-    let proxy = dir.start("proxy --listen 127.0.0.1:0 --cost tokens --cost-quota 250/2s");
-    proxy.says("listening on ");
-    let url = proxy
-        .err()
-        .split("listening on ")
-        .nth(1)
-        .unwrap()
-        .split('"')
-        .next()
-        .unwrap()
-        .to_owned();
+    let (_proxy, address) = dir.proxy("--cost tokens --cost-quota 250/2s");
     let job = |tokens: u32| {
         format!(
             "{}\n",
@@ -152,7 +142,8 @@ fn the_proxy_counts_each_calls_tokens() {
     };
     dir.write("jobs", [100, 101, 102, 300].map(job).concat());
     assert_has(
-        &dir.run(&format!("run jobs --base-url {url}"), 1).out(),
+        &dir.run(&format!("run jobs --base-url http://{address}"), 1)
+            .out(),
         "more than the whole --cost-quota",
     );
     assert!(api.count() == 3 && api.seconds(0, 2) > 1.5);

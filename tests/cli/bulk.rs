@@ -140,7 +140,12 @@ fn jobs_with_one_key_go_in_two_requests() {
         &api,
         &"{\"url\": \"/bulk\", \"body\": {\"n\": 1}}\n".repeat(2),
     );
-    dir.run(&format!("run jobs {BULK} --bulk-key /n"), 0);
+    let line = format!("run jobs {BULK} --bulk-key /n");
+    assert_has(
+        &dir.run(&format!("{line} --dry-run"), 0).out(),
+        "2 jobs in 2 requests",
+    );
+    dir.run(&line, 0);
     assert_eq!(api.count(), 2);
 }
 

@@ -19,21 +19,6 @@ fn with_caller(api: &Api, messages: &str) -> Dir {
     dir.with("DRAINER_EXEC", "python3 -S call.py")
 }
 
-fn start(dir: &Dir, flags: &str) -> (Drainer, String) {
-    let proxy = dir.start(&format!("proxy --listen 127.0.0.1:0 {flags}"));
-    proxy.says("listening on");
-    let address = proxy
-        .err()
-        .split("http://")
-        .nth(1)
-        .unwrap()
-        .split('"')
-        .next()
-        .unwrap()
-        .to_owned();
-    (proxy, address)
-}
-
 /// `head` is a request's first line, less its version, and any headers.
 fn begin(address: &str, head: &str, body: &str) -> TcpStream {
     let (line, headers) = head
@@ -175,7 +160,7 @@ fn a_call_and_its_reply_pass_unchanged_but_for_our_keys_and_urls() {
         "--base-url {}/v1 --header 'Authorization: for-{{tenant}}' --query key=secret-key",
         api.url
     );
-    let (_proxy, address) = start(&Dir::of(&api, ""), &flags);
+    let (_proxy, address) = Dir::of(&api, "").proxy(&flags);
     let head = "PATCH /a%2Fb/./c?q='%7e'&key=dummy\nAuthorization: dummy\nX-Twice: 1\nX-Twice: 2\nX-Drainer-Tenant: acme";
     let reply = call(&address, head, "body");
 
@@ -215,7 +200,7 @@ fn it_refuses_other_addresses_paths_outside_its_base_and_web_pages() {
     let api = Api::ok();
     let dir = Dir::of(&api, "");
     dir.refuses("proxy --listen 0.0.0.0:0", "only on loopback");
-    let (_proxy, address) = start(&dir, &format!("--base-url {}/v1", api.url));
+    let (_proxy, address) = dir.proxy(&format!("--base-url {}/v1", api.url));
     let long = format!("GET /a\nX-Long: {}", "x".repeat(200_000));
     for (head, code) in [
         ("GET /../admin", 400),
@@ -240,7 +225,7 @@ fn it_refuses_other_addresses_paths_outside_its_base_and_web_pages() {
 #[test]
 fn a_caller_that_hangs_up_while_it_waits_uses_no_permit() {
     let api = Api::ok();
-    let (_proxy, address) = start(&Dir::of(&api, ""), "--rate 1/5s");
+    let (_proxy, address) = Dir::of(&api, "").proxy("--rate 1/5s");
     call(&address, "GET /first", "");
     let gone = begin(&address, "GET /gone", "");
     pause(300);
@@ -252,7 +237,7 @@ fn a_caller_that_hangs_up_while_it_waits_uses_no_permit() {
 #[test]
 fn past_its_bounds_it_answers_at_once() {
     let api = Api::ok();
-    let (_proxy, address) = start(&Dir::of(&api, ""), "--rate 1/h --proxy-wait 1h");
+    let (_proxy, address) = Dir::of(&api, "").proxy("--rate 1/h --proxy-wait 1h");
     call(&address, "GET /first", "");
     rlimit::increase_nofile_limit(4000).unwrap();
     let is_answered = |stream: &TcpStream, with: &str| {
@@ -286,7 +271,7 @@ fn a_throttle_in_a_body_is_sent_again_unless_the_call_is_too_large_to_keep() {
         1 => status(200).body("fine"),
         _ => status(429).header("retry-after", 1).body("the API's own"),
     });
-    let (_proxy, address) = start(&Dir::of(&api, ""), "--throttle-on /slow=true");
+    let (_proxy, address) = Dir::of(&api, "").proxy("--throttle-on /slow=true");
     assert!(call(&address, "POST /a", "small").ends_with("fine"));
     assert!(call(&address, "POST /a", &"x".repeat(5 << 20)).ends_with("the API's own"));
     assert_eq!(
@@ -301,10 +286,8 @@ fn a_throttle_in_a_body_is_sent_again_unless_the_call_is_too_large_to_keep() {
 #[test]
 fn bodies_stream_both_ways_as_they_come() {
     let api = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (_proxy, address) = start(
-        &Dir::of(&Api::ok(), ""),
-        &format!("--base-url http://{}", api.local_addr().unwrap()),
-    );
+    let (_proxy, address) =
+        Dir::of(&Api::ok(), "").proxy(&format!("--base-url http://{}", api.local_addr().unwrap()));
     let hears = |stream: &TcpStream, word: &str| {
         stream
             .set_read_timeout(Some(std::time::Duration::from_secs(60)))
@@ -328,7 +311,7 @@ fn bodies_stream_both_ways_as_they_come() {
 #[test]
 fn it_keeps_a_cap_and_sends_only_probes_in_an_outage() {
     let api = Api::start(|_| status(503).after(50));
-    let (proxy, address) = start(&Dir::of(&api, ""), "--max-in-flight 2");
+    let (proxy, address) = Dir::of(&api, "").proxy("--max-in-flight 2");
     std::thread::scope(|scope| {
         (0..16).for_each(|_| drop(scope.spawn(|| call(&address, "GET /a", ""))))
     });
@@ -343,10 +326,7 @@ fn it_shares_a_fleets_budget_and_shows_in_status_and_metrics() {
     let api = Api::ok();
     let dir = aws.dir(&api, "").with("DRAINER_TABLE", "limits");
     dir.refuses("proxy", "give --budget");
-    let (proxy, address) = start(
-        &dir,
-        "--budget jobs --rate 10/s --metrics emf --proxy-wait 3s",
-    );
+    let (proxy, address) = dir.proxy("--budget jobs --rate 10/s --metrics emf --proxy-wait 3s");
     assert_has(&call(&address, "GET /a", ""), "200 OK");
     eventually("the proxy in status", || {
         dir.run("status --json", 0).lines()[0]["proxies"]["count"] == 1
@@ -363,7 +343,7 @@ fn it_shares_a_fleets_budget_and_shows_in_status_and_metrics() {
 #[test]
 fn it_takes_its_share_of_the_limit_and_cuts_calls_off_after_its_grace() {
     let api = Api::start(|hit| status(200).after(if hit.target == "/slow" { 600_000 } else { 0 }));
-    let (proxy, address) = start(&Dir::of(&api, ""), "--rate 4/s --share 4 --grace 100ms");
+    let (proxy, address) = Dir::of(&api, "").proxy("--rate 4/s --share 4 --grace 100ms");
     call(&address, "GET /a", "");
     let _open = begin(&address, "GET /slow", "");
     api.wait_for(2);
@@ -398,10 +378,7 @@ list(concurrent.futures.ThreadPoolExecutor(30).map(urllib.request.urlopen, urls)
 
 #[test]
 fn one_tenants_callers_leave_room_to_wait_for_anothers() {
-    let (_proxy, address) = start(
-        &Dir::of(&Api::ok(), ""),
-        "--tenant-rate 1/h --proxy-wait 1h",
-    );
+    let (_proxy, address) = Dir::of(&Api::ok(), "").proxy("--tenant-rate 1/h --proxy-wait 1h");
     rlimit::increase_nofile_limit(4000).unwrap();
     let greedy: Vec<_> = (0..1010)
         .map(|_| begin(&address, "GET /a\nX-Drainer-Tenant: greedy", ""))
@@ -426,10 +403,8 @@ fn callers_that_wait_hold_no_connection() {
         counted.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         front::relay(socket, url.clone())
     });
-    let (_proxy, address) = start(
-        &Dir::of(&api, ""),
-        &format!("--base-url http://{server} --max-in-flight 2"),
-    );
+    let (_proxy, address) =
+        Dir::of(&api, "").proxy(&format!("--base-url http://{server} --max-in-flight 2"));
     std::thread::scope(|scope| {
         (0..50).for_each(|_| drop(scope.spawn(|| call(&address, "GET /a", ""))))
     });
@@ -442,10 +417,7 @@ fn calls_that_wait_out_an_outage_spend_no_quota() {
     let is_down = std::sync::Arc::new(parking_lot::Mutex::new(true));
     let seen = is_down.clone();
     let api = Api::start(move |_| status(if *seen.lock() { 503 } else { 200 }));
-    let (_proxy, address) = start(
-        &Dir::of(&api, ""),
-        "--rate 20/s --quota 40/h --proxy-wait 4s",
-    );
+    let (_proxy, address) = Dir::of(&api, "").proxy("--rate 20/s --quota 40/h --proxy-wait 4s");
     std::thread::scope(|scope| {
         (0..70).for_each(|_| drop(scope.spawn(|| call(&address, "GET /a", ""))))
     });

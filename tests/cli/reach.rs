@@ -137,19 +137,9 @@ fn each_tenant_has_its_own_host_and_a_key_from_a_command() {
     dir.run(&format!("run jobs {flags} --log debug"), 0);
     assert!(!dir.everything().contains("north-sesame"));
 
-    let proxy = dir.start(&format!("proxy --listen 127.0.0.1:0 {flags}"));
-    proxy.says("listening on");
-    let address = proxy
-        .err()
-        .split("listening on ")
-        .nth(1)
-        .unwrap()
-        .split('"')
-        .next()
-        .unwrap()
-        .to_owned();
+    let (_proxy, address) = dir.proxy(&flags);
     dir.run(
-        &format!("run jobs --fresh --base-url {address} -H 'X-Drainer-Tenant: {{tenant}}'"),
+        &format!("run jobs --fresh --base-url http://{address} -H 'X-Drainer-Tenant: {{tenant}}'"),
         0,
     );
     for (name, api) in &hosts {

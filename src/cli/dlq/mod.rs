@@ -54,8 +54,8 @@ pub enum Command {
     },
     /// Print dead jobs as JSON, and then delete them from the queue of dead letters
     #[command(
-        after_help = "Example:\n  drainer dlq drop --queue crm-sync --reason 'HTTP 400' > dropped.jsonl"
-    )]
+        after_help = "Example:\n  drainer dlq drop --queue crm-sync --reason 'HTTP 400' > dropped.jsonl",
+mut_arg("state", |state| state.hide(true)))]
     Drop {
         #[command(flatten)]
         filter: Filter,

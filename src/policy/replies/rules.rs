@@ -84,11 +84,7 @@ impl Field {
 
     /// A body that was cut is searched as far as it goes. A whole one must be JSON.
     fn is_in(&self, body: &str, is_whole: bool) -> bool {
-        let mut is_found = false;
-        let is_json = self
-            .pointer
-            .each(body, |found| is_found |= self.is(found.get()));
-        is_found && (is_json || !is_whole)
+        holds(&self.pointer, body, is_whole, |found| self.is(found))
     }
 
     fn is(&self, found: &str) -> bool {
@@ -158,11 +154,7 @@ impl Rules {
 
     /// The first required field that a 2xx reply does not have, or has as null.
     pub fn lacking(&self, status: u16, body: &str, is_whole: bool) -> Option<&Pointer> {
-        let has = |pointer: &Pointer| {
-            let mut is_found = false;
-            let is_json = pointer.each(body, |found| is_found |= found.get() != "null");
-            is_found && (is_json || !is_whole)
-        };
+        let has = |pointer: &Pointer| holds(pointer, body, is_whole, |found| found != "null");
         self.required
             .iter()
             .find(|pointer| self.requires(status) && !has(pointer))
@@ -193,6 +185,13 @@ impl Rules {
             .filter(move |(rule, _)| rule.covers(status));
         rules.filter_map(|(rule, _)| rule.field.as_ref())
     }
+}
+
+/// Whether a value at `pointer` is wanted. Only a body that was cut short may be broken JSON.
+fn holds(pointer: &Pointer, body: &str, is_whole: bool, is_wanted: impl Fn(&str) -> bool) -> bool {
+    let mut is_found = false;
+    let is_json = pointer.each(body, |found| is_found |= is_wanted(found.get()));
+    is_found && (is_json || !is_whole)
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ pub use serde_json::{Value, json};
 pub use self::api::{Api, Hit, Reply, status};
 pub use self::aws::Aws;
 pub use self::ecs::Ecs;
-pub use self::process::{Dir, Drainer};
+pub use self::process::Dir;
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
     tokio::runtime::Builder::new_multi_thread()

@@ -119,6 +119,16 @@ impl Dir {
         self.spawn(&mut self.drainer(line))
     }
 
+    /// Starts `drainer proxy`, and returns it with its host and port.
+    pub fn proxy(&self, flags: &str) -> (Drainer, String) {
+        let proxy = self.start(&format!("proxy --listen 127.0.0.1:0 {flags}"));
+        proxy.says("listening on");
+        let log = proxy.err();
+        let (_, url) = log.split_once("http://").unwrap();
+        let (address, _) = url.split_once('"').unwrap();
+        (proxy, address.into())
+    }
+
     #[track_caller]
     pub fn run(&self, line: &str, code: i32) -> Drainer {
         self.start(line).exits(code)

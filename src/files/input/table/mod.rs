@@ -142,6 +142,10 @@ impl<'a> Table<'a> {
         })
     }
 
+    fn is_workbook(&self) -> bool {
+        self.separator.is_none()
+    }
+
     /// Which line and separator were used.
     pub fn description(&self) -> String {
         let line = self.line;
@@ -170,7 +174,7 @@ impl<'a> Table<'a> {
 
     pub fn next_row(&mut self, warnings: &mut Warnings) -> Result<Option<Row>, Problem> {
         while let Some(mut record) = self.records.next().transpose()? {
-            if self.separator.is_none() {
+            if self.is_workbook() {
                 self.fit(&mut record);
             }
             // Exports that were joined repeat their header.
@@ -220,7 +224,7 @@ impl<'a> Table<'a> {
 
     /// For a workbook, puts before `cause` the cell of the column that it names first.
     pub fn locate(&self, cause: String, line: u64) -> String {
-        let named = cause.split('`').nth(1).filter(|_| self.separator.is_none());
+        let named = cause.split('`').nth(1).filter(|_| self.is_workbook());
         match named
             .and_then(|name| find_column(self.keys.iter().map(|key| key.name.as_str()), name).ok())
         {
@@ -286,7 +290,7 @@ impl<'a> Table<'a> {
     fn value<'c>(&self, cell: &'c str, line: u64, warnings: &mut Warnings) -> &'c str {
         match (formula::unguarded(cell), formula::unwrapped(cell)) {
             // Text in a workbook is never taken for a formula, so nobody disguises it.
-            _ if self.separator.is_none() => cell,
+            _ if self.is_workbook() => cell,
             (Some(value), _) if self.is_ours => value,
             (Some(_), _) => {
                 warnings.note(Doubt::Guarded, line, cell);
