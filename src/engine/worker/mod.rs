@@ -35,6 +35,7 @@ use self::acknowledge::Acknowledger;
 use self::send::{Answered, Dispatch, Sender};
 use super::limiter::Clearance;
 use crate::model::tenant::Owner;
+use crate::policy::failures::judge::Prospect;
 use crate::policy::sizing::keeping::Occasion;
 
 use self::judge::Judging;
@@ -169,10 +170,15 @@ impl Worker {
     }
 
     fn review(&mut self, now: Time) -> Time {
-        // Several failures may be the start of an outage, which a slow queue must not hide.
-        let may_receive_more = self.receiver.may_receive_more && self.judging.jobs() > 1;
+        if self.judging.jobs() == 0 {
+            return Time::NEVER;
+        }
+        let of_queue = match self.scheduler.lanes().total.received {
+            0 => self.receiver.prospect(self.jobs(), now),
+            _ => Prospect::Nothing,
+        };
         self.judging.review(
-            |owner| self.scheduler.prospect(owner, may_receive_more, now),
+            |owner| self.scheduler.prospect(owner, now).max(of_queue),
             now,
         )
     }

@@ -16,11 +16,17 @@ use crate::engine::queue::{Counts, Hand, Priority, Queue};
 use crate::model::error::is_transient;
 use crate::model::message::Message;
 use crate::model::time::{Due, Time, secs};
+use crate::policy::failures::judge::Prospect;
 use crate::policy::sizing::receives::{Receive, Receives};
+
+/// How often a worker asks what else the queue holds, while its failures await evidence.
+const SURVEYS_APART: Duration = secs(2);
 
 pub enum Delivery {
     Received(Priority, Receive, Result<Vec<Message>>),
     Counted(Result<Counts>),
+    /// With the number of jobs that this worker held.
+    Surveyed(Result<Counts>, usize),
 }
 
 pub struct Receiver {
@@ -33,9 +39,10 @@ pub struct Receiver {
     urgent_receives: Receives,
     /// Whether the queue has ever answered a receive.
     pub has_reached_queue: bool,
-    /// Whether the last receive from the usual queue brought a job.
-    pub may_receive_more: bool,
-    /// Whether it brought fewer than were asked for, or had to wait for them.
+    surveyed_at: Time,
+    /// What the rest of the queue promised then, once it has answered.
+    survey: Option<Prospect>,
+    /// Whether the last receive from the usual queue brought fewer than were asked for, or had to wait for them.
     pub has_caught_up: bool,
     pub calls: Calls<Delivery>,
     setback: Setback,
@@ -57,7 +64,8 @@ impl Receiver {
             receives: Receives::new(traits.batch, traits.receive_wait),
             urgent_receives: Receives::new(traits.batch, traits.receive_wait),
             has_reached_queue: false,
-            may_receive_more: false,
+            surveyed_at: Time(0),
+            survey: None,
             has_caught_up: false,
             calls: Calls::new(),
             setback: Setback::default(),
@@ -82,6 +90,22 @@ impl Receiver {
     /// Only with `until_empty`: once nothing is left to work on, how many jobs are left all the same.
     pub fn take_left(&mut self) -> Option<u64> {
         self.left.take()
+    }
+
+    /// What the jobs outside this worker's hand may still show. It holds `held`.
+    pub fn prospect(&mut self, held: usize, now: Time) -> Prospect {
+        if self.queue.traits().lease.is_none() {
+            return Prospect::Nothing;
+        }
+        if now - self.surveyed_at >= SURVEYS_APART {
+            // The last answer stands until the next, unless it was for earlier failures.
+self.survey.take_if(|_| now - self.surveyed_at >= 2 * SURVEYS_APART);
+self.surveyed_at = now;
+            let queue = self.queue.clone();
+            self.calls
+                .make(async move { Delivery::Surveyed(queue.counts().await, held) });
+        }
+        self.survey.unwrap_or(Prospect::Replies)
     }
 
     /// We gave a job back, and it can be received again from `due`.
@@ -153,7 +177,6 @@ impl Receiver {
                 self.receives(priority).closed(receive, largest);
                 self.has_reached_queue = true;
                 if priority == Priority::Usual {
-                    self.may_receive_more = !messages.is_empty();
                     self.has_caught_up =
                         messages.len() < receive.most || now - receive.began >= secs(1);
                 }
@@ -176,6 +199,11 @@ impl Receiver {
             Delivery::Received(priority, receive, Err(error)) => {
                 self.receives(priority).closed(receive, None);
                 self.failed(error, now)?;
+            }
+            Delivery::Surveyed(counts, held) => {
+                self.survey = counts.ok().map(|counts| {
+                    Prospect::of_queue(counts.visible, counts.leased.saturating_sub(held as u64))
+                });
             }
             Delivery::Counted(counts) => {
                 self.receives.end_count(now);

@@ -8,7 +8,7 @@ use super::draw::Draw;
 use crate::model::fault::Fault;
 use crate::model::time::{Time, secs};
 
-const ROW: usize = 10;
+pub const ROW: usize = 10;
 const CONTROLS: u32 = 5;
 const MOST_MARKS: usize = 1000;
 

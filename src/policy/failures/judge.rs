@@ -9,16 +9,20 @@ use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::tenant::{Owner, Tenant};
 use crate::model::time::{Time, secs};
+use crate::policy::failures::breaker::ROW;
 use crate::policy::failures::remedy::remedy;
 
-/// How long a failure stays parked for replies that are on their way, and for jobs that have yet to be sent.
+/// How long a failure stays parked for each [`Prospect`].
 const WAIT_FOR_REPLY: Duration = secs(30);
+const WAIT_FOR_OTHERS: Duration = secs(120);
 const WAIT_FOR_SEND: Duration = secs(3600);
 const MOST_PARKED: usize = 1000;
 /// Near the API's limit, a good job can be the one that is refused twice.
 const FREE_STRIKES_FOR_THROTTLES: u32 = 2;
 /// A 403 that has lasted this long, under a key that works, is its job's own.
 const LASTING_403: Duration = secs(8);
+/// No 403 is charged for this long after another job has got past one.
+const PASSING_403: Duration = secs(30);
 /// A run stops if this many first requests, or retries for this long, all fail alike.
 const ALIKE_REQUESTS: u64 = 20;
 const ALIKE_FOR: Duration = secs(30);
@@ -56,14 +60,26 @@ pub enum Halt {
     Tenants(Vec<(Tenant, String)>),
 }
 
-/// What more a scope will hear.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What more a scope will hear, the least first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Prospect {
     Nothing,
     /// Requests are open, or jobs may be on their way.
     Replies,
+    /// Enough jobs for a row are in the queue or with other workers, and some may come here.
+    Elsewhere,
     /// Jobs are in hand.
     Sends,
+}
+
+impl Prospect {
+    pub fn of_queue(visible: u64, held_by_others: u64) -> Prospect {
+        match visible {
+            _ if visible + held_by_others >= ROW as u64 => Prospect::Elsewhere,
+            0 => Prospect::Nothing,
+            _ => Prospect::Replies,
+        }
+    }
 }
 
 /// Whose a failure is.
@@ -253,9 +269,11 @@ impl<T> Judge<T> {
             let waited = now - case.history.failed_at.unwrap_or(now);
             let has_heard_all = |owner: &Owner| match prospect(owner) {
                 Prospect::Nothing => true,
-                // A job that has been at fault before waits only for jobs that are in hand.
-                Prospect::Replies => case.history.strikes > 0 || waited >= WAIT_FOR_REPLY,
                 Prospect::Sends => waited >= WAIT_FOR_SEND,
+                // A job that has been at fault before waits only for jobs that are in hand.
+                _ if case.history.strikes > 0 => true,
+                Prospect::Replies => waited >= WAIT_FOR_REPLY,
+                Prospect::Elsewhere => waited >= WAIT_FOR_OTHERS,
             };
             match self.blame(&case, has_heard_all, now) {
                 Some(blame) => self.close(case, blame, now),
@@ -291,7 +309,8 @@ impl<T> Judge<T> {
             || (history.excused && !api.has_passed_since(since));
         let has_key_worked =
             own.has_passed_since(since) || (self.settings.is_awaited && own.has_passed());
-        let is_lasting = self.failing_for(history, now) >= LASTING_403 && own.recovered_at < since;
+        let is_lasting = self.failing_for(history, now) >= LASTING_403;
+        let is_passing = api.recovered_at >= since && now - api.recovered_at < PASSING_403;
 
         let at_once = Blame::Job { free_strikes: 0 };
 
@@ -311,6 +330,7 @@ impl<T> Judge<T> {
                 };
                 owners.into_iter().all(is_settled).then_some(at_once)
             }
+            Fault::Forbidden if is_passing => Some(Blame::Api),
             Fault::Forbidden if is_lasting && has_key_worked => Some(at_once),
             // The last failure of a short outage looks like the job's own, so one is free.
             _ if own.has_passed_since(since) && own.is_healthy() && api.is_healthy() => {
@@ -693,5 +713,19 @@ mod tests {
         assert_eq!(court.pass(1..2), [Charged]);
         assert_eq!(court.fail(0..1, of(Fault::Error)), []);
         assert_eq!(court.rulings(Prospect::Replies), [Dead]);
+    }
+
+    #[test]
+    fn a_403_that_others_get_past_kills_nobody_until_that_is_long_ago() {
+        let mut court = Court::new(false);
+        court.pass(50..99);
+        court.fail(0..5, of(Fault::Forbidden));
+        for job in 1..5 {
+            court.pass(job..job + 1);
+            court.pass(10 * job..10 * job + 9);
+            assert_eq!(court.fail(0..1, of(Fault::Forbidden)), [Free]);
+        }
+        court.now = court.now + PASSING_403;
+        assert_eq!(court.fail(0..1, of(Fault::Forbidden)), [Dead]);
     }
 }

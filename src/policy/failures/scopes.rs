@@ -15,6 +15,8 @@ use crate::model::time::{Time, secs};
 const KEY_FAILS_FOR: Duration = secs(15);
 /// Any other is, once its jobs have been refused again this often.
 const KEY_REPEATS: u32 = 2;
+/// How long before a probe the jobs to draw it from are fetched.
+const FETCHING_TAKES: Duration = secs(3);
 /// Past this many tenants, those that have been quiet for this long are forgotten.
 const MOST_TENANTS: usize = 10_000;
 pub const FORGOTTEN_AFTER: Duration = secs(1200);
@@ -26,6 +28,8 @@ pub struct Ticket {
     pub seq: Seq,
     pub sent_at: Time,
     is_first_try: bool,
+    /// Whether it is a control or a probe.
+    pub is_drawn: bool,
     /// Set for the first request after a pause, to the wait that the API had asked for.
     after_pause: Option<Duration>,
 }
@@ -192,11 +196,21 @@ impl Scopes {
             .unwrap_or_default()
     }
 
+    /// While the whole API is down, no tenant can learn from controls whether it is down too.
     pub fn draw(&self, owner: &Owner, now: Time) -> Option<Draw> {
-        self.of(owner)
-            .breaker
+        let breaker = &self.of(owner).breaker;
+        let is_heard = breaker.outage().is_some() || self.api.breaker.outage().is_none();
+        breaker
             .draw(now)
-            .filter(|_| !self.is_overdue(owner, Trouble::Down, now))
+            .filter(|_| is_heard && !self.is_overdue(owner, Trouble::Down, now))
+    }
+
+    /// Whether jobs should be in hand for the whole API's next control or probe.
+    pub fn draws_soon(&self, now: Time) -> bool {
+        match self.outage(&None, now) {
+            Some(outage) => outage.next_probe - now < FETCHING_TAKES,
+            None => self.api.breaker.is_half_a_row() && self.api.breaker.outage().is_none(),
+        }
     }
 
     pub fn take_changes(&mut self) -> Vec<Change> {
@@ -224,6 +238,7 @@ impl Scopes {
             seq,
             sent_at: now,
             is_first_try: history.fault.is_none(),
+            is_drawn,
             after_pause,
         }
     }

@@ -142,8 +142,8 @@ impl Scheduler {
         self.lanes.total.ready == 0 && now - self.position_sent_at < secs(1)
     }
 
-    /// What more the judge will hear of `owner`.
-    pub fn prospect(&self, owner: &Owner, may_receive_more: bool, now: Time) -> Prospect {
+    /// What more the judge will hear of `owner`, from the jobs in hand.
+    pub fn prospect(&self, owner: &Owner, now: Time) -> Prospect {
         let (untried, open) = match owner {
             None => (
                 self.lanes.total.received + self.lanes.total.census.in_unfilled,
@@ -156,7 +156,7 @@ impl Scheduler {
         // Just after a send the hand may be empty only because the next receive is on its way.
         let is_flowing = now - self.last_sent_at < ms(500);
         match (untried, open) {
-            (0, 0) if !is_flowing && !may_receive_more => Prospect::Nothing,
+            (0, 0) if !is_flowing => Prospect::Nothing,
             (0, _) => Prospect::Replies,
             _ => Prospect::Sends,
         }
@@ -258,8 +258,7 @@ impl Scheduler {
     pub fn look_around(&mut self, slots: Slots, judge: &Judge<Failed>, now: Time) {
         let scopes = judge.scopes();
         let is_probing = scopes.outage(&None, now).is_some();
-        let is_drawing = is_probing
-            || (scopes.api().breaker.is_half_a_row() && scopes.api().breaker.outage().is_none());
+        let is_drawing = scopes.draws_soon(now);
         self.situation = Situation {
             outlook: self.limiter.outlook(now),
             slots,
@@ -308,15 +307,11 @@ impl Scheduler {
     }
 
     /// Hands back the jobs that have waited long here, where other workers could take them.
+    /// Those that were fetched to draw from go too, since others need them to tell an outage from bad rows.
     fn sweep(&mut self) {
-        let Situation {
-            keep,
-            is_drawing,
-            now,
-            ..
-        } = self.situation;
+        let Situation { keep, now, .. } = self.situation;
         let is_stuck = keep == 0 || self.situation.is_paused();
-        let mut unspent = if is_drawing { keep.max(WINDOW) } else { keep };
+        let mut unspent = keep;
         self.lanes.touch_all(|owner, lane| {
             // A tenant's jobs may be waiting for that tenant, which no other worker could help.
             let kept = if is_stuck || owner.is_none() {
@@ -530,7 +525,9 @@ impl Scheduler {
         lane.open += 1;
         lane.last_sent_at = now;
         self.last_sent_at = now;
-        if self.situation.is_probing && self.lanes.total.received >= WINDOW {
+        let is_probe =
+            self.situation.is_probing && self.drawn.take_if(|(drawn, _)| drawn == owner).is_some();
+        if is_probe && self.lanes.total.received >= WINDOW {
             self.move_window(now);
         }
         Some(job)
@@ -585,7 +582,7 @@ mod tests {
         let plan = fleet.blueprint(Meter::new(Clock::starting_at(now)), Default::default());
         let parts = Parts {
             queue: plan.queue,
-            limiter: fleet.limiter(),
+            limiter: fleet.limiter().0,
             handler: plan.handler,
             sink: None,
             cancellations: None,
