@@ -473,7 +473,7 @@ pub fn after_loss(lost: Lost, hop: &Hop, secrets: &Secrets) -> Verdict {
             unsent: hop.unsent + 1,
             ..hop.clone()
         }),
-        Lost::Stale(_) if hop.stale_at.is_none() => Verdict::Again(Hop {
+        Lost::Stale(_) if hop.stale_at.is_none() && !hop.was_lost_twice => Verdict::Again(Hop {
             stale_at: Some(Instant::now()),
             ..hop.clone()
         }),

@@ -62,13 +62,15 @@ fn one_bad_tenant_in_ten_holds_up_no_other() {
 
 #[test]
 fn twenty_bad_tenants_at_the_head_of_a_queue_hold_up_no_other() {
-    simulate(1, async {
-        let mut fleet = Fleet::new("50/s", 100);
-        fleet.enqueue((0..1400).map(|n| job(Some(n / 50), (n < 1000).then_some(503))));
-        fleet.start(1);
-        sleep(secs(60)).await;
-        promises::good_jobs_are_done(&fleet, secs(60)).unwrap();
-    });
+    for seed in 0..4 {
+        simulate(seed, async {
+            let mut fleet = Fleet::new("50/s", 100);
+            fleet.enqueue((0..1400).map(|n| job(Some(n / 50), (n < 1000).then_some(503))));
+            fleet.start(1);
+            sleep(secs(60)).await;
+            promises::good_jobs_are_done(&fleet, secs(60)).unwrap();
+        });
+    }
 }
 
 #[test]
@@ -214,4 +216,16 @@ fn two_tenants_of_eight_jobs_outlive_an_outage() {
         assert!(fleet.drained(secs(300)).await);
         promises::only_its_own_failures_count(&fleet, |_| true, 0).unwrap();
     });
+}
+
+#[test]
+fn a_proxied_call_that_is_always_throttled_lets_its_tenants_others_pass() {
+    for seed in 0..3 {
+        simulate(seed, async {
+            let mut fleet = Fleet::new("30/s", 100);
+            fleet.limits.is_proxied = true;
+            fleet.enqueue((0..200).map(|n| job(Some(0), (n == 34).then_some(429))));
+            finishes_good_jobs(&fleet, secs(12)).await;
+        });
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::api::{NO_REPLY, Network, Script};
 use super::fleet::Fleet;
@@ -205,14 +205,14 @@ fn half_of_the_rows_being_bad_holds_the_rest_to_half_of_the_limit_at_worst() {
 
 #[test]
 fn good_rows_behind_a_long_block_wait_only_for_its_requests() {
-    for seed in 0..5 {
+    // One try of every job takes 22 s, and retries have every other turn. A lost request is repeated once.
+    let cases = [(500, secs(45)), (NO_REPLY, secs(80))];
+    for (seed, (status, bound)) in (0..6).zip(cases.into_iter().cycle()) {
         simulate(seed, async {
-            let mut fleet = Fleet::new("18/s", 60);
-            fleet.settings.max_outage = secs(100);
-            fleet.enqueue(quick(47).chain(bad(293, 500)).chain(quick(44)));
-            fleet.run_file().await;
-            // One try of every job takes 22 s, and retries have every other turn.
-            promises::good_jobs_are_done(&fleet, secs(45)).unwrap();
+            let fleet = Fleet::new("18/s", 60);
+            fleet.enqueue(quick(47).chain(bad(293, status)).chain(quick(44)));
+            _ = timeout(bound, fleet.run_file()).await;
+            promises::good_jobs_are_done(&fleet, bound).unwrap();
         });
     }
 }
@@ -242,4 +242,18 @@ fn a_message_with_no_room_for_a_stamp_still_spends_its_attempts() {
         assert!(fleet.drained(secs(600)).await);
         assert_eq!(fleet.api.0.lock().arrivals.len(), 3);
     });
+}
+
+#[test]
+fn a_task_whose_neighbours_hold_the_whole_queue_kills_no_job_in_an_outage() {
+    for seed in 0..4 {
+        simulate(seed, async {
+            let mut fleet = Fleet::new("12/s", 60);
+            fleet.enqueue(quick(250));
+            fleet.api.trouble(secs(5)..secs(90), 500, 1.0);
+            fleet.start(5);
+            assert!(fleet.drained(secs(300)).await);
+            assert_eq!(dead(&fleet), 0, "seed {seed}");
+        });
+    }
 }

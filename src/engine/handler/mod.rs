@@ -118,6 +118,8 @@ pub struct Hop {
     pub unsent: u32,
     /// When a kept-alive connection closed under it. That is forgiven once.
     pub stale_at: Option<Instant>,
+    /// Its last attempt had no reply on a new connection either, so nothing is forgiven.
+    pub was_lost_twice: bool,
 }
 
 impl Hop {

@@ -196,6 +196,8 @@ impl Judging {
                     job.note(heard.output.as_try(cause, now));
                 }
                 job.edit().hop = hop;
+                // A control or a probe stays one until it has its answer.
+                job.is_drawn = heard.ticket.is_drawn;
                 self.onward.push_back(Onward::AtOnce(job));
             }
             Verdict::Broken(cause) => {
@@ -342,7 +344,12 @@ impl Judging {
             mut output,
             took,
         } = heard;
-        job.edit().hop = Hop::default();
+        let hop = &mut job.edit().hop;
+        *hop = Hop {
+            was_lost_twice: output.status.is_none()
+                && (hop.stale_at.is_some() || hop.was_lost_twice),
+            ..Hop::default()
+        };
         if job.size() > 1 || !matches!(failure.fault, Fault::Rejected | Fault::Hopeless) {
             output.shrink();
         }

@@ -132,24 +132,21 @@ impl Lane {
 
     /// The number of the ready job that `draw` likes best, after its rank.
     pub fn best(&self, draw: Draw, is_failing: bool) -> Option<(impl Ord + use<>, u64)> {
-        let ahead = self.ahead.iter().map(|job| (job, true));
-        let others = self
-            .received
-            .iter()
-            .chain(self.retries.iter())
-            .map(|job| (job, false));
-        let ranked = |(job, is_ahead): (&Held, bool)| {
+        let ranked = |job: &Held| {
             let candidate = Candidate {
-                is_ahead,
                 has_failing_tenant: is_failing,
-                is_untried: job.history().failures == 0,
+                is_untried: job.history().failures == 0 && job.attempt.hop.stale_at.is_none(),
                 is_urgent: job.is_urgent(),
                 row: job.attempt.stamp.row.unwrap_or(0),
                 number: job.number,
             };
             (draw.rank(candidate, fastrand::u64(..)), job.number)
         };
-        ahead.chain(others).map(ranked).max()
+        [&self.ahead, &self.received, &self.retries]
+            .into_iter()
+            .flat_map(ReadyJobs::iter)
+            .map(ranked)
+            .max()
     }
 
     /// Puts the job with this number first, as a control or a probe.

@@ -33,7 +33,6 @@ impl Draw {
             Draw::Retry => (0, Reverse(job.number)),
         };
         (
-            job.is_ahead,
             !job.has_failing_tenant,
             is_wanted,
             job.is_urgent,
@@ -46,8 +45,6 @@ impl Draw {
 /// A job that is ready.
 #[derive(Clone, Copy)]
 pub struct Candidate {
-    /// It was put first in its lane, as to follow a redirect.
-    pub is_ahead: bool,
     pub has_failing_tenant: bool,
     pub is_untried: bool,
     pub is_urgent: bool,
