@@ -153,6 +153,7 @@ impl Api {
                 books.last_unwanted = Some(Instant::now());
             }
         }
+        tracing::debug!(jobs = jobs.len(), "a request in bulk");
         let served = self.serve(jobs[0], false).await;
         let mut books = self.0.lock();
         let is_spoilt = jobs

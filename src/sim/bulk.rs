@@ -163,22 +163,28 @@ fn answers_that_change_places_are_caught() {
 
 #[test]
 fn requests_are_full_from_a_backlog_and_a_lone_job_waits_a_second() {
-    simulate(0, async {
-        let mut fleet = Fleet::new("5/s", 30);
-        fleet.settings.bulk = 50;
-        fleet.api.0.lock().bulk = Some(Bulk::default());
-        fleet.enqueue((0..6000).map(|job| Script {
-            tenant: Some(job % 4),
-            ..Script::default()
-        }));
-        fleet.start(2);
-        assert!(fleet.drained(secs(35)).await);
-        let requests = fleet.api.0.lock().arrivals.len();
-        // Each task's first and last requests for each tenant go unfilled.
-        assert!(requests <= 6000 / 50 * 6 / 5, "{requests}");
-        sleep(secs(5)).await;
-        fleet.enqueue([Script::default()].into_iter());
-        sleep(ms(1700)).await;
-        assert_eq!(fleet.api.0.lock().arrivals.len(), requests + 1);
-    });
+    // Tenants' jobs wait in the queue for their turns, and a request's worth may come back to several tasks.
+    for (tenants, least_filled) in [(0, 0.95), (4, 0.75)] {
+        simulate(0, async {
+            let mut fleet = Fleet::new("5/s", 30);
+            fleet.settings.bulk = 50;
+            fleet.api.0.lock().bulk = Some(Bulk::default());
+            fleet.enqueue((0..6000_usize).map(|job| Script {
+                tenant: job.checked_rem(tenants),
+                ..Script::default()
+            }));
+            fleet.start(2);
+            assert!(fleet.drained(secs(35)).await);
+            let requests = fleet.api.0.lock().arrivals.len();
+            assert!(
+                6000.0 / (50 * requests) as f64 >= least_filled,
+                "{requests}"
+            );
+
+            sleep(secs(5)).await;
+            fleet.enqueue([Script::default()].into_iter());
+            sleep(ms(1700)).await;
+            assert_eq!(fleet.api.0.lock().arrivals.len(), requests + 1);
+        });
+    }
 }

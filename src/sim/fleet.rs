@@ -224,19 +224,21 @@ impl Fleet {
     }
 
     /// A limiter whose keepers run, for a test that asks for its own permits.
-    pub fn limiter(&self) -> Arc<dyn Limiter> {
+    pub fn limiter(&self) -> (Arc<dyn Limiter>, Meter) {
         let meter = Meter::new(Clock::starting_at(self.now()));
         let Assembly {
             worker,
             keepers,
             limiter,
             ..
-        } = self.blueprint(meter, Controls::default()).assemble();
+        } = self
+            .blueprint(meter.clone(), Controls::default())
+            .assemble();
         tokio::spawn(async move {
             let _never_started = worker;
             join_all(keepers).await
         });
-        limiter
+        (limiter, meter)
     }
 
     fn task(&self, meter: Meter, controls: Controls) -> impl Future<Output = Stop> + use<> {

@@ -16,7 +16,7 @@ fn several_callers_get_spaced_permits_in_the_order_they_came() {
         simulate(1, async {
             let mut fleet = Fleet::new("10/s", 1);
             fleet.shares_table = shares_table;
-            let limiter = fleet.limiter();
+            let (limiter, _) = fleet.limiter();
             let callers = (0..25).map(|_| async {
                 limiter.clone().acquire(Wish::default()).await.unwrap();
                 Instant::now()
@@ -32,7 +32,7 @@ fn a_permit_counts_against_the_cap_until_it_is_dropped() {
     simulate(1, async {
         let mut fleet = Fleet::new("unlimited", 1);
         fleet.limits.max_in_flight = Some(1);
-        let limiter = fleet.limiter();
+        let (limiter, _) = fleet.limiter();
         let first = limiter.clone().acquire(Wish::default()).await.unwrap();
         let mut second = limiter.acquire(Wish::default());
         assert!(timeout(secs(30), &mut second).await.is_err());
@@ -77,7 +77,7 @@ fn a_fleet_does_not_use_a_stale_permit() {
     simulate(1, async {
         let fleet = Fleet::new("10/s", 1);
         fleet.enqueue([Script::default()].into_iter());
-        let limiter = fleet.limiter();
+        let (limiter, meter) = fleet.limiter();
         let pool = Pool::new(fleet.api.clone());
         for (stall, is_sent) in [(ms(30), false), (ms(0), true)] {
             let wish = Wish {
@@ -95,5 +95,18 @@ fn a_fleet_does_not_use_a_stale_permit() {
             assert_eq!(connection.send(request).await.is_ok(), is_sent);
         }
         assert_eq!(fleet.api.0.lock().arrivals.len(), 1);
+        assert_eq!(meter.figures().late_sends, 0);
+    });
+}
+
+#[test]
+fn each_write_that_stalls_is_counted_as_late() {
+    simulate(1, async {
+        let mut fleet = Fleet::new("10/s", 100);
+        fleet.api.0.lock().stalls = Some((10, ms(150)));
+        fleet.enqueue((0..40).map(|_| Script::default()));
+        fleet.start(1);
+        assert!(fleet.drained(secs(20)).await);
+        assert_eq!(fleet.tasks[0].meter.figures().late_sends, 4);
     });
 }

@@ -414,7 +414,7 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         // A request that was never written counts all the same, or the pace would wait for it for ever.
-        self.written.give();
+        self.written.waive();
         let Some((pool, Way { id, link })) = self.taken.take() else {
             return;
         };

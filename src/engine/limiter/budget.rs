@@ -1,5 +1,6 @@
 //! The gate that every request passes, and the state that its keepers fill.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -29,6 +30,9 @@ use crate::policy::limits::quota::{Amount, Balance, Unit};
 use crate::policy::limits::rate::{Limit, Spacing};
 use crate::policy::limits::reservation::Timeline;
 use crate::policy::tokens;
+
+/// A job that has just started counts as a caller for this long, or a whole hand of them would start at once.
+const FIRST_CALL_TAKES: Duration = ms(50);
 
 /// Where evenly spaced ticks come from.
 pub trait Pace: Send + 'static {
@@ -81,6 +85,8 @@ pub struct State<P> {
     /// The callers in order for a permit, and the cost that the first is asking for.
     callers: usize,
     first_cost: u64,
+    /// When jobs that make their own calls have lately started. Their first calls may be on the way.
+    recent_starts: VecDeque<Time>,
     pub balance: Option<Balance>,
     pub grant: Option<Grant>,
     /// The cap on open requests, where neither a fleet nor the worker's slots keep it.
@@ -213,6 +219,7 @@ impl<P: Pace> Budget<P> {
                     .any(|quota| quota.unit == Unit::Requests),
             callers: 0,
             first_cost: 0,
+            recent_starts: VecDeque::new(),
             balance: (!settings.quotas.is_empty()).then(Balance::default),
             grant: settings
                 .max_in_flight
@@ -406,7 +413,16 @@ impl<P: Pace> Budget<P> {
     fn grant(self: &Arc<Self>, wish: &Wish, connection: Connection, granted_at: Time) -> Clearance {
         let budget = self.clone();
         let tenant = wish.tenant.clone();
-        let written = Notice::new(move || budget.written(tenant.as_ref(), granted_at));
+        let written = Notice::new(move |is_written| {
+            let now = budget.now();
+            budget.count_from(tenant.as_ref(), now);
+            let is_late = budget
+                .patience
+                .is_some_and(|patience| now - granted_at > patience);
+            if is_written && is_late {
+                budget.meter.emit(Event::SentLate);
+            }
+        });
         // Other tasks' ticks and a quota's blocks do not move for a late write.
         let can_go_stale = wish.can_ask_again && (P::SHARED || !self.settings.quotas.is_empty());
         let use_by = self
@@ -419,18 +435,12 @@ impl<P: Pace> Budget<P> {
         )
     }
 
-    fn written(&self, tenant: Option<&Tenant>, granted_at: Time) {
-        let now = self.now();
+    /// A permit's request has left, or never will.
+    fn count_from(&self, tenant: Option<&Tenant>, now: Time) {
         self.state.lock().pace.written(now);
         if let Some(tenant) = tenant {
             self.tenants
                 .change(tenant, now, |entry, _| entry.account.written(now));
-        }
-        if self
-            .patience
-            .is_some_and(|patience| now - granted_at > patience)
-        {
-            self.meter.emit(Event::SentLate);
         }
     }
 
@@ -506,15 +516,22 @@ impl<P: Pace> Budget<P> {
     }
 
     fn admit_start(state: &mut State<P>, cost: u64, now: Time) -> Due<Time> {
+        while state
+            .recent_starts
+            .pop_front_if(|at| now - *at >= FIRST_CALL_TAKES)
+            .is_some()
+        {}
+        let callers = state.callers + state.recent_starts.len();
         let is_admitted = now >= state.blocked_until()
-            && may_start_beside(state.callers, state.own_per_second())
+            && may_start_beside(callers, state.own_per_second())
             && state
                 .balance
                 .as_ref()
                 .is_none_or(|balance| balance.covers(cost, now));
         if !is_admitted {
-            return Due::At(now + ms(50));
+            return Due::At(now + FIRST_CALL_TAKES);
         }
+        state.recent_starts.push_back(now);
         if let Some(balance) = &mut state.balance {
             balance.spend(Amount { requests: 0, cost }, now);
         }
