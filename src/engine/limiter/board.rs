@@ -3,9 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use async_trait::async_trait;
+use tokio::time::timeout_at;
+use tokio_util::sync::CancellationToken;
 
 use super::budget::{Budget, Pace};
 use super::tenants::{State, Tenants};
+use super::watch::Watch;
 use crate::engine::store::{Document, keys};
 use crate::model::time::{Time, ms};
 use crate::policy::limits::tenant::Board;
@@ -14,31 +18,58 @@ const READS_EVERY: Duration = ms(1200);
 const CALLS_APART: Duration = ms(300);
 
 impl<P: Pace> Budget<P> {
-    /// Never ends.
-    pub(super) async fn keep_board(&self) {
-        let tenants = &self.tenants;
-        let mut document = Document::new(self.store.clone(), keys::tenants(&self.names.budget));
-        loop {
-            let is_due = tenants.board_is_due.notified();
-            if !tenants.forget_idle(self.now()) {
-                is_due.await;
-            }
-            let last_send = self.earlier_send().await;
-            if let Err(error) = tenants.sync(&mut document, last_send).await {
-                self.trouble(&error);
-            }
-            tokio::time::sleep(CALLS_APART).await;
-            let has_news = tenants.board_is_due.notified();
-            if tenants.state.lock().news.is_empty() {
-                _ = tokio::time::timeout(READS_EVERY - CALLS_APART, has_news).await;
-            }
+    pub(super) async fn keep_board(&self, closing: &CancellationToken) {
+        let document = Document::new(self.store.clone(), keys::tenants(&self.names.budget));
+        self.watch(
+            BoardWatch {
+                budget: self,
+                document,
+                read_at: Time(0),
+            },
+            closing,
+        )
+        .await;
+    }
+}
+
+struct BoardWatch<'a, P> {
+    budget: &'a Budget<P>,
+    document: Document<Board>,
+    read_at: Time,
+}
+
+#[async_trait]
+impl<P: Pace> Watch for BoardWatch<'_, P> {
+    fn due(&self, is_last: bool, now: Time) -> Time {
+        // The control document may know of an earlier process's last send.
+        let has_control = self.budget.state.lock().heard_at.is_some();
+        let state = self.budget.tenants.state.lock();
+        match () {
+            () if !state.news.is_empty() => now,
+            () if is_last || state.entries.is_empty() => Time::NEVER,
+            () if !has_control => now + ms(10),
+            () if state.board.is_none() => now,
+            () => self.read_at + READS_EVERY,
         }
+    }
+
+    async fn wait(&self, due: Time) {
+        let Budget { tenants, meter, .. } = self.budget;
+        _ = timeout_at(meter.clock.instant(due), tenants.board_is_due.notified()).await;
+    }
+
+    async fn sync(&mut self, _: bool) -> Result<Duration> {
+        let tenants = &self.budget.tenants;
+        let last_send = self.budget.state.lock().pace.earlier_send();
+        tenants.sync(&mut self.document, last_send).await?;
+        self.read_at = self.budget.now();
+        tenants.forget_idle(self.read_at);
+        Ok(CALLS_APART)
     }
 }
 
 impl Tenants {
-    /// Returns whether any tenant is left.
-    fn forget_idle(&self, now: Time) -> bool {
+    fn forget_idle(&self, now: Time) {
         let State {
             entries,
             board,
@@ -48,7 +79,6 @@ impl Tenants {
         entries.retain(|_, entry| !entry.account.can_be_forgotten(now));
         changed.retain(|tenant| entries.contains_key(tenant));
         board.take_if(|_| entries.is_empty());
-        !entries.is_empty()
     }
 
     async fn sync(&self, document: &mut Document<Board>, last_send: Time) -> Result<()> {

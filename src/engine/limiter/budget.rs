@@ -8,7 +8,6 @@ use anyhow::{Result, anyhow};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::permit::{Clearance, Issuer, Limiter, Outlook, Permit, Signal, Wish};
@@ -22,10 +21,11 @@ use crate::model::error::is_transient;
 use crate::model::tenant::Tenant;
 use crate::model::text::span;
 use crate::model::time::{Due, Time, ms, secs};
-use crate::policy::limits::adaptive_rate::{AdaptiveRate, Conditions};
+use crate::policy::limits::adaptive_rate::Conditions;
 use crate::policy::limits::control::{Control, Throttle};
 use crate::policy::limits::demand::{Demand, may_start_beside};
 use crate::policy::limits::in_flight::Grant;
+use crate::policy::limits::pause::Pause;
 use crate::policy::limits::quota::{Amount, Balance, Unit};
 use crate::policy::limits::rate::{Limit, Spacing};
 use crate::policy::limits::reservation::Timeline;
@@ -73,8 +73,7 @@ pub struct State<P> {
     /// When the call that brought `control` was made. Nothing is sent before the first.
     pub heard_at: Option<Time>,
     /// What the API has told this process, which the control keeper passes on.
-    pub news: Throttle,
-    pub refusal: Option<String>,
+    pub pause: Pause,
     pub spacing: Spacing,
     /// What the worker says that it could start.
     expected: Demand,
@@ -94,7 +93,7 @@ pub struct State<P> {
     pub open: usize,
     limit: Limit,
     ceiling: Option<f64>,
-    adaptive: AdaptiveRate,
+
     trouble_at: Option<Time>,
     warned_at: Time,
     broken: Option<String>,
@@ -107,7 +106,9 @@ impl<P: Pace> State<P> {
     }
 
     pub fn throttle(&self) -> Throttle {
-        self.control.throttle.merged(self.news, self.limit.period())
+        self.control
+            .throttle
+            .merged(self.pause.throttle, self.limit.period())
     }
 
     /// Nothing is sent before this.
@@ -206,8 +207,7 @@ impl<P: Pace> Budget<P> {
             pace,
             control: Control::default(),
             heard_at: None,
-            news: Throttle::default(),
-            refusal: None,
+            pause: Pause::default(),
             spacing: Spacing::new(settings.limit, settings.headroom, settings.burst),
             expected: Demand::default(),
             expected_starts: Demand::default(),
@@ -231,7 +231,7 @@ impl<P: Pace> Budget<P> {
             open: 0,
             limit: settings.limit,
             ceiling: None,
-            adaptive: AdaptiveRate::default(),
+
             trouble_at: None,
             warned_at: Time(0),
             broken: None,
@@ -261,7 +261,7 @@ impl<P: Pace> Budget<P> {
         let mut state = self.state.lock();
         if state.heard_at <= Some(asked_at) {
             if control.was_resumed_since(&state.control) {
-                state.news.until = Time(0);
+                state.pause.lift();
             }
             log_steering(&state.control, &control);
             state.pace.saw(&control, item.timeline, asked_at);
@@ -314,15 +314,20 @@ impl<P: Pace> Budget<P> {
     /// If a pause has ended, learns from what led to it.
     pub(super) fn resume(&self, state: &mut State<P>, now: Time) {
         if now >= state.blocked_until()
-            && let Some(ceiling) = state.adaptive.resume(now)
+            && let Some(ceiling) = state.pause.learn(now)
         {
             // A lower --rate is no remedy for a limit on tokens.
-            if !state.refusal.as_deref().is_some_and(tokens::are_named_by) {
+            if !state
+                .pause
+                .said
+                .as_deref()
+                .is_some_and(tokens::are_named_by)
+            {
                 self.meter.emit(Event::RateLowered {
                     per_second: ceiling.per_second,
                 });
             }
-            state.news.ceiling = Some(ceiling);
+
             self.respace(state, now);
             self.changed.notify_waiters();
         }
@@ -344,11 +349,9 @@ impl<P: Pace> Budget<P> {
         }
     }
 
-    /// A keeper's wait: until `time`, any change of demand or state, or the end.
-    pub(super) async fn idle(&self, time: Time, closing: &CancellationToken) {
-        tokio::select! {
-            biased;
-            () = closing.cancelled() => {}
+    /// A keeper's wait: until `time`, or any change of demand or state.
+    pub(super) async fn idle(&self, time: Time) {
+        tokio::select! { biased;
             () = self.changed.notified() => {}
             () = self.demanded.notified() => {}
             () = self.meter.clock.sleep_until(time) => {}
@@ -362,17 +365,6 @@ impl<P: Pace> Budget<P> {
         change(&mut state);
         if [state.demand(), state.expected_starts] != before {
             self.demanded.notify_waiters();
-        }
-    }
-
-    /// Waits for the control document, which may know of one.
-    pub(super) async fn earlier_send(&self) -> Time {
-        loop {
-            let changed = self.changed.notified();
-            if self.state.lock().heard_at.is_some() {
-                return self.state.lock().pace.earlier_send();
-            }
-            changed.await;
         }
     }
 
@@ -559,7 +551,7 @@ impl<P: Pace> Budget<P> {
             balance.spend(Amount::one(cost), now);
         }
         state.open += 1;
-        state.adaptive.sent(now, blocked_until);
+        state.pause.sent(now, blocked_until);
         Due::Now(())
     }
 }
@@ -660,38 +652,14 @@ impl<P: Pace> Issuer for Budget<P> {
             return self.tenants.hear(tenant, sent_at, signal);
         }
         let mut state = self.state.lock();
-        let now = self.now();
-
-        let pause = match signal {
-            Signal::Admitted { rest } => {
-                state.adaptive.accepted(sent_at);
-                state.refusal.take_if(|_| rest.is_some());
-                rest
-            }
-            Signal::Throttled { advice, cause, job } => {
-                let pace = state.spacing.per_second();
-                let period = state.limit.period();
-                let then = Conditions {
-                    pace,
-                    period,
-                    shared: P::SHARED,
-                    ceiling: state.ceiling,
-                };
-                let pause = state
-                    .adaptive
-                    .refused(sent_at, advice, then, fastrand::f64());
-                let begins = state.throttle().until <= now;
-                state.refusal = Some(cause.into());
-                self.meter.emit(Event::Throttled {
-                    job,
-                    cause,
-                    pause: begins.then_some(pause),
-                });
-                Some(pause)
-            }
+        let then = Conditions {
+            pace: state.spacing.per_second(),
+            period: state.limit.period(),
+            shared: P::SHARED,
+            ceiling: state.ceiling,
         };
-        if let Some(pause) = pause {
-            state.news.until = state.news.until.max(now + pause);
+        let paused_until = state.throttle().until;
+        if signal.tell(&mut state.pause, sent_at, then, paused_until, &self.meter) {
             self.changed.notify_waiters();
         }
     }

@@ -1,71 +1,85 @@
 //! Keeps the control document: reads pauses and steering from it, and writes ours to it.
 
+use std::time::Duration;
+
 use anyhow::Result;
+use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
 
 use super::budget::{Budget, Pace, Sending, State};
+use super::watch::Watch;
 use crate::engine::store::{Document, Names, keys};
 use crate::model::time::{Time, ms};
 use crate::policy::limits::control::Control;
 use crate::policy::limits::rate::Limit;
 
-impl<P: Pace> Budget<P> {
-    pub(super) async fn keep_control(&self, closing: &CancellationToken) {
-        let mut document = Document::new(self.store.clone(), keys::pace(&self.names.budget));
-        let mut joined = false;
-        loop {
-            let now = self.now();
-            let last = closing.is_cancelled();
-            let due = self.next_sync(last, now);
-            let has_jobs = self.state.lock().demand().jobs > 0;
-            if due <= now {
-                let synced = if joined {
-                    self.sync(&mut document, last, |_| {}).await
-                } else {
-                    self.join(&mut document).await
-                };
-                joined |= synced.is_ok();
-                if let Err(error) = synced {
-                    self.trouble(&error);
-                    closing
-                        .run_until_cancelled(tokio::time::sleep(ms(500)))
-                        .await;
-                } else if P::SHARED {
-                    closing
-                        .run_until_cancelled(tokio::time::sleep(ms(100) * document.take_calls()))
-                        .await;
-                }
-            } else if has_jobs {
-                // Demand changes with every job, so a busy keeper looks now and then instead.
-                let tick = tokio::time::timeout(ms(100), self.changed.notified());
-                closing.run_until_cancelled(tick).await;
-            } else {
-                self.idle(due, closing).await;
-            }
-            if last {
-                return;
-            }
-        }
-    }
+struct ControlWatch<'a, P> {
+    budget: &'a Budget<P>,
+    document: Document<Control>,
+    has_joined: bool,
+}
 
-    /// When there is next something to write or to read.
-    fn next_sync(&self, last: bool, now: Time) -> Time {
-        let state = self.state.lock();
+#[async_trait]
+impl<P: Pace> Watch for ControlWatch<'_, P> {
+    fn due(&self, is_last: bool, now: Time) -> Time {
+        let state = self.budget.state.lock();
         let mut amended = state.control.clone();
-        let has_jobs = state.demand().jobs > 0;
-        self.amend(&state, &mut amended, last, now);
+        self.budget.amend(&state, &mut amended, is_last, now);
         let unchanged_since = state.heard_at.filter(|_| amended == state.control);
-        let reads_every = state.pace.reads_every(state.spacing, has_jobs);
+        let reads_every = state
+            .pace
+            .reads_every(state.spacing, state.demand().jobs > 0);
         unchanged_since.map_or(now, |at| at + reads_every)
     }
 
+    async fn wait(&self, due: Time) {
+        if self.budget.state.lock().demand().jobs == 0 {
+            return self.budget.idle(due).await;
+        }
+        // Demand changes with every job, so a busy keeper looks now and then instead.
+        _ = tokio::time::timeout(ms(100), self.budget.changed.notified()).await;
+    }
+
+    async fn sync(&mut self, is_last: bool) -> Result<Duration> {
+        match self.has_joined {
+            true => {
+                self.budget
+                    .sync(&mut self.document, is_last, |_| {})
+                    .await?
+            }
+            false => self.budget.join(&mut self.document).await?,
+        }
+        self.has_joined = true;
+        let calls = self.document.take_calls();
+        Ok(if P::SHARED {
+            ms(100) * calls
+        } else {
+            Duration::ZERO
+        })
+    }
+}
+
+impl<P: Pace> Budget<P> {
+    pub(super) async fn keep_control(&self, closing: &CancellationToken) {
+        let document = Document::new(self.store.clone(), keys::pace(&self.names.budget));
+        self.watch(
+            ControlWatch {
+                budget: self,
+                document,
+                has_joined: false,
+            },
+            closing,
+        )
+        .await;
+    }
+
     fn amend(&self, state: &State<P>, control: &mut Control, last: bool, now: Time) {
-        let mut news = state.news;
+        let mut news = state.pause.throttle;
         if control.was_resumed_since(&state.control) {
             news.until = Time(0);
         }
         if news.until > now.max(control.throttle.until) {
-            control.refusal.clone_from(&state.refusal);
+            control.refusal = state.pause.said.as_deref().map(String::from);
         }
         if news.until > now || news.ceiling.is_some() {
             let period = control.limit(self.settings.limit, now).period();
@@ -110,7 +124,7 @@ impl<P: Pace> Budget<P> {
         also: impl Fn(&mut Control),
     ) -> Result<()> {
         let asked_at = self.now();
-        let told = self.state.lock().news.ceiling;
+        let told = self.state.lock().pause.throttle.ceiling;
         let edit = document.edit(|control| {
             also(control);
             self.amend(&self.state.lock(), control, last, self.now());
@@ -118,7 +132,8 @@ impl<P: Pace> Budget<P> {
         edit.await?;
         self.state
             .lock()
-            .news
+            .pause
+            .throttle
             .ceiling
             .take_if(|ceiling| Some(*ceiling) == told);
         self.adopt(document.item(), asked_at)

@@ -41,7 +41,7 @@ impl Budget<Shared> {
                     .sleep_until(began + PER_CALL * document.take_calls());
                 closing.run_until_cancelled(rested).await;
             } else {
-                self.idle(Time::NEVER, closing).await;
+                closing.run_until_cancelled(self.idle(Time::NEVER)).await;
             }
             if last {
                 return;

@@ -13,6 +13,7 @@ mod quota;
 mod reservation;
 mod settings;
 mod tenants;
+mod watch;
 
 pub use self::budget::Budget;
 pub use self::permit::{Clearance, Limiter, Outlook, Permit, Signal, Wish};

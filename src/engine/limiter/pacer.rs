@@ -60,7 +60,7 @@ impl Budget<Local> {
             biased;
             self.keep_control(closing),
             self.keep_quota(closing),
-            closing.run_until_cancelled(self.keep_board()),
+            self.keep_board(closing),
         );
     }
 }

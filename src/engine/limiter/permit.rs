@@ -9,14 +9,16 @@ use tokio::time::Instant;
 
 use super::Tenants;
 use crate::engine::connection::{Connection, Pool};
-use crate::engine::event::About;
-use crate::engine::meter::Blocker;
+use crate::engine::event::{About, Event};
+use crate::engine::meter::{Blocker, Meter};
 use crate::model::fault::{Failure, Fault};
 use crate::model::tenant::Tenant;
 use crate::model::text::excerpt;
 use crate::model::time::Time;
+use crate::policy::limits::adaptive_rate::Conditions;
 use crate::policy::limits::control::Control;
 use crate::policy::limits::demand::Demand;
+use crate::policy::limits::pause::Pause;
 use crate::policy::limits::rate::Limit;
 
 /// What a reply says about the limit.
@@ -29,6 +31,32 @@ pub enum Signal<'a> {
         cause: &'a str,
         job: About<'a>,
     },
+}
+
+impl Signal<'_> {
+    /// Tells `pause` of the reply to a request that was sent at `sent_at`. Returns whether that asked for a pause.
+    pub(super) fn tell(
+        self,
+        pause: &mut Pause,
+        sent_at: Time,
+        then: Conditions,
+        paused_until: Time,
+        meter: &Meter,
+    ) -> bool {
+        let now = meter.clock.now();
+        match self {
+            Signal::Admitted { rest } => {
+                pause.admitted(sent_at, rest, now);
+                rest.is_some()
+            }
+            Signal::Throttled { advice, cause, job } => {
+                let length = pause.refused(sent_at, advice, cause, then, fastrand::f64(), now);
+                let pause = (paused_until <= now).then_some(length);
+                meter.emit(Event::Throttled { job, cause, pause });
+                true
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -36,7 +36,7 @@ impl<P: Pace> Budget<P> {
             };
             match step {
                 Due::Now(ask) => self.renew_block(&mut ledger, ask).await,
-                Due::At(due) => self.idle(due, closing).await,
+                Due::At(due) => _ = closing.run_until_cancelled(self.idle(due)).await,
             }
             if last {
                 return;

@@ -36,24 +36,25 @@ impl Budget<Shared> {
     pub async fn keep(&self, closing: &CancellationToken) {
         tokio::join!(
             biased;
-            closing.run_until_cancelled(self.keep_reserving(closing)),
+            closing.run_until_cancelled(self.keep_reserving()),
             self.keep_control(closing),
             self.keep_quota(closing),
             self.keep_in_flight(closing),
             self.keep_bookings(closing),
-            closing.run_until_cancelled(self.keep_board()),
+            self.keep_board(closing),
         );
     }
 
-    async fn keep_reserving(&self, closing: &CancellationToken) {
+    /// Never ends.
+    async fn keep_reserving(&self) {
         let table = self.state.lock().pace.table.clone();
         let key = keys::pace(&self.names.budget);
-        while !closing.is_cancelled() {
+        loop {
             let asked_at = self.now();
             let reservation = match self.plan(asked_at) {
                 Due::Now(reservation) => reservation,
                 Due::At(time) => {
-                    self.idle(time, closing).await;
+                    self.idle(time).await;
                     continue;
                 }
             };

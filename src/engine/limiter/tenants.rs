@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{Settings, Signal};
-use crate::engine::event::Event;
 use crate::engine::meter::Meter;
 use crate::model::tenant::Tenant;
 use crate::model::time::{Time, ms, secs};
@@ -140,26 +139,19 @@ impl Tenants {
 
     pub(super) fn hear(&self, tenant: &Tenant, sent_at: Time, signal: Signal) {
         let now = self.meter.clock.now();
-        let refused = self.change(tenant, now, |Entry { account, .. }, _| match signal {
-            Signal::Admitted { rest } => {
-                account.accepted(sent_at);
-                rest.map(|pause| account.rest(pause, None, now))
-            }
-            Signal::Throttled { advice, cause, job } => {
-                let pause = account.refused(sent_at, advice, fastrand::f64(), now);
-                let begins = account.leave(now).holdup.is_none();
-                self.meter.emit(Event::Throttled {
-                    job,
-                    cause,
-                    pause: begins.then_some(pause),
-                });
-                Some(account.rest(pause, Some(cause), now))
-            }
+        let refused = self.change(tenant, now, |Entry { account, .. }, _| {
+            let then = account.conditions(now);
+            let paused_until = account.throttled_until();
+            let pauses = signal.tell(&mut account.pause, sent_at, then, paused_until, &self.meter);
+            pauses.then_some(Refused {
+                at: now,
+                until: account.pause.throttle.until,
+            })
         });
         // A shorter pause would be over before others heard of it.
         if let Some(refused) = refused.filter(|refused| refused.until - now > secs(1)) {
             self.state.lock().news.insert(tenant.clone(), refused);
-            self.board_is_due.notify_waiters();
+            self.board_is_due.notify_one();
         }
     }
 
@@ -205,7 +197,7 @@ impl Tenants {
             account.recall(*last_send);
             match board {
                 Some(board) => account.obey(tenant, board),
-                None => self.board_is_due.notify_waiters(),
+                None => self.board_is_due.notify_one(),
             }
             Entry {
                 account,

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::time::{Time, nanos, secs};
+use crate::model::time::{Time, ms, nanos, secs};
 use crate::policy::limits::rate::{Headroom, Rate};
+use crate::policy::limits::window::Window;
 
 /// Spending is remembered in this many steps a window, which keeps the item small and loses 2%.
 const STEPS: u64 = 50;
@@ -95,8 +96,8 @@ struct Precedence {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Ledger {
-    /// By unit and period, so that a changed count keeps its history: amounts by when they return.
-    spent: BTreeMap<String, BTreeMap<u64, u64>>,
+    /// By unit and period, so that a changed count keeps its history.
+    spent: BTreeMap<String, Returns>,
     #[serde(rename = "claim")]
     precedence: Option<Precedence>,
 }
@@ -128,19 +129,24 @@ impl Ledger {
             ask.spent
                 .iter()
                 .for_each(|(at, amount)| account.enter(*at, *amount));
-            account
-                .returns
-                .retain(|returns_at, amount| *returns_at > now.millis() && *amount > 0);
+            account.returns.expire(Duration::ZERO, now);
             let unit = quota.unit;
             let mut need = ask.need;
-            let taken = account.returns.values().sum::<u64>() + *promised.of(unit);
+            let taken = account.returns.total() + *promised.of(unit);
             *granted.of(unit) = quota
                 .rate
                 .count
                 .saturating_sub(taken)
                 .min(*granted.of(unit));
-            retry_at = retry_at
-                .max(account.returned((taken + *need.of(unit)).saturating_sub(quota.rate.count)));
+            let room = quota
+                .rate
+                .count
+                .saturating_sub(*promised.of(unit) + *need.of(unit));
+            retry_at = retry_at.max(
+                account
+                    .returns
+                    .falls_below(room.saturating_add(1), Duration::ZERO),
+            );
         }
 
         let served = granted.covers(ask.need);
@@ -179,48 +185,59 @@ impl Ledger {
         Account {
             unit: quota.unit,
             window,
-            returns: self.spent.entry(name).or_default(),
+            returns: &mut self.spent.entry(name).or_default().0,
         }
+    }
+}
+
+/// Amounts by when they return, so the window's length is zero. They are stored by epoch milliseconds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "BTreeMap<u64, u64>", into = "BTreeMap<u64, u64>")]
+struct Returns(Window);
+
+impl From<BTreeMap<u64, u64>> for Returns {
+    fn from(stored: BTreeMap<u64, u64>) -> Returns {
+        let timed = |(millis, amount): (u64, u64)| (Time(0) + ms(millis), amount);
+        Returns(Window(stored.into_iter().map(timed).collect()))
+    }
+}
+
+impl From<Returns> for BTreeMap<u64, u64> {
+    fn from(Returns(Window(amounts)): Returns) -> Self {
+        amounts
+            .into_iter()
+            .map(|(at, amount)| (at.millis(), amount))
+            .collect()
     }
 }
 
 struct Account<'a> {
     unit: Unit,
     window: Duration,
-    /// Epoch milliseconds to the amount that returns then.
-    returns: &'a mut BTreeMap<u64, u64>,
+    returns: &'a mut Window,
 }
 
 impl Account<'_> {
-    fn returns_at(&self, spent_at: Time) -> u64 {
-        (spent_at + self.window)
-            .0
-            .next_multiple_of(nanos(self.window) / STEPS)
-            .div_ceil(1_000_000)
+    fn returns_at(&self, spent_at: Time) -> Time {
+        let step = nanos(self.window) / STEPS;
+        Time(
+            (spent_at + self.window)
+                .0
+                .next_multiple_of(step)
+                .next_multiple_of(1_000_000),
+        )
     }
 
     fn enter(&mut self, at: Time, mut amount: Amount) {
         if *amount.of(self.unit) > 0 {
-            *self.returns.entry(self.returns_at(at)).or_default() += *amount.of(self.unit);
+            self.returns
+                .add(self.returns_at(at), *amount.of(self.unit), Duration::ZERO);
         }
     }
 
     fn refund(&mut self, at: Time, mut amount: Amount) {
-        if let Some(entered) = self.returns.get_mut(&self.returns_at(at)) {
-            *entered = entered.saturating_sub(*amount.of(self.unit));
-        }
-    }
-
-    /// When at least `amount` will have returned.
-    fn returned(&self, amount: u64) -> Time {
-        let mut sum = 0;
-        let enough = self.returns.iter().take_while(|(_, part)| {
-            sum += **part;
-            sum - **part < amount
-        });
-        enough.last().map_or(Time(0), |(millis, _)| {
-            Time(0) + Duration::from_millis(*millis)
-        })
+        self.returns
+            .refund(self.returns_at(at), *amount.of(self.unit));
     }
 }
 

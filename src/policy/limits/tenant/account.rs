@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::board::{Board, Refused};
+use super::board::Board;
 use super::booking::{Booking, Work};
 use super::ledger::{Ask, Confirmation};
 use super::terms::Terms;
 use super::timetable::{Places, Surplus, Timetable};
-use super::window::Window;
 use crate::model::tenant::Tenant;
 use crate::model::time::{Time, from_seconds, ms, secs};
-use crate::policy::limits::adaptive_rate::{AdaptiveRate, Ceiling, Conditions};
+use crate::policy::limits::adaptive_rate::{Ceiling, Conditions};
+use crate::policy::limits::pause::Pause;
+use crate::policy::limits::window::Window;
 
 /// A send may wait for the overall limit, and the next ones make up for this much of that.
 const CATCH_UP: Duration = ms(200);
@@ -82,12 +83,9 @@ pub struct Account {
     pub jobs: usize,
     pub open: usize,
     is_paused: bool,
-    refused: Refused,
-    said: Option<Arc<str>>,
+    pub pause: Pause,
     /// The pause that the board shows.
     posted_until: Time,
-    adaptive: AdaptiveRate,
-    ceiling: Option<Ceiling>,
 }
 
 impl Account {
@@ -103,11 +101,8 @@ impl Account {
             jobs: 0,
             open: 0,
             is_paused: false,
-            refused: Refused::default(),
-            said: None,
+            pause: Pause::default(),
             posted_until: Time(0),
-            adaptive: AdaptiveRate::default(),
-            ceiling: None,
         }
     }
 
@@ -121,13 +116,13 @@ impl Account {
     pub fn obey(&mut self, tenant: &Tenant, board: &Board) {
         self.is_paused = board.paused.contains(tenant);
         self.posted_until = board.throttled.get(tenant).copied().unwrap_or_default();
-        if board.was_resumed_since(tenant, self.refused.at) {
-            self.refused.until = Time(0);
+        if board.was_resumed_since(tenant, self.pause.asked_at) {
+            self.pause.lift();
         }
     }
 
-    fn throttled_until(&self) -> Time {
-        self.refused.until.max(self.posted_until)
+    pub fn throttled_until(&self) -> Time {
+        self.pause.throttle.until.max(self.posted_until)
     }
 
     /// The gap that this process must keep by itself.
@@ -141,7 +136,11 @@ impl Account {
 
     fn gap_under_ceiling(&self, now: Time) -> Duration {
         let gap = |ceiling: Ceiling| from_seconds(1.0 / ceiling.at(now, self.period()));
-        self.ceiling.and_then(gap).unwrap_or_default()
+        self.pause
+            .throttle
+            .ceiling
+            .and_then(gap)
+            .unwrap_or_default()
     }
 
     fn period(&self) -> Duration {
@@ -158,7 +157,7 @@ impl Account {
             () if now < until => Leave {
                 holdup: Some(Holdup::Throttled {
                     until,
-                    said: self.said.clone(),
+                    said: self.pause.said.clone(),
                 }),
                 ..Leave::none_before(until)
             },
@@ -224,8 +223,8 @@ impl Account {
 
     /// Only when `leave` allows it.
     pub fn sent(&mut self, now: Time) {
-        self.ceiling = self.adaptive.resume(now).or(self.ceiling);
-        self.adaptive.sent(now, self.throttled_until());
+        self.pause.learn(now);
+        self.pause.sent(now, self.throttled_until());
         self.open += 1;
         self.next = self.next.max(now - CATCH_UP) + self.own_gap().max(self.gap_under_ceiling(now));
         match &mut self.booking {
@@ -243,39 +242,19 @@ impl Account {
         }
     }
 
-    pub fn accepted(&mut self, sent_at: Time) {
-        self.adaptive.accepted(sent_at);
-    }
-
-    /// Returns how long the tenant should pause.
-    pub fn refused(
-        &mut self,
-        sent_at: Time,
-        advice: Option<Duration>,
-        jitter: f64,
-        now: Time,
-    ) -> Duration {
-        let then = Conditions {
-            pace: 1.0
-                / self
-                    .terms
-                    .gap
-                    .max(self.gap_under_ceiling(now))
-                    .as_secs_f64(),
+    /// How its sending stands.
+    pub fn conditions(&self, now: Time) -> Conditions {
+        let gap = self.terms.gap.max(self.gap_under_ceiling(now));
+        Conditions {
+            pace: 1.0 / gap.as_secs_f64(),
             period: self.period(),
             shared: false,
-            ceiling: self.ceiling.map(|ceiling| ceiling.per_second),
-        };
-        self.adaptive.refused(sent_at, advice, then, jitter)
-    }
-
-    pub fn rest(&mut self, pause: Duration, said: Option<&str>, now: Time) -> Refused {
-        self.said = said.map(Arc::from);
-        self.refused = Refused {
-            at: now,
-            until: self.refused.until.max(now + pause),
-        };
-        self.refused
+            ceiling: self
+                .pause
+                .throttle
+                .ceiling
+                .map(|ceiling| ceiling.per_second),
+        }
     }
 
     /// In a fleet, `None` until a write to the ledger has brought them.
@@ -322,8 +301,10 @@ impl Account {
     pub fn can_be_forgotten(&self, now: Time) -> bool {
         let is_writing = self.renewal_due(now) != Time::NEVER
             || self.booking.as_deref().is_some_and(Booking::is_asking);
-        let has_lessons = self.refused.at != Time(0)
-            && now < self.refused.until.max(self.refused.at) + LESSONS_KEPT;
+        let Pause {
+            throttle, asked_at, ..
+        } = self.pause;
+        let has_lessons = asked_at != Time(0) && now < throttle.until.max(asked_at) + LESSONS_KEPT;
         // After this much idling, what was sent before and what is sent after fit in any window together.
         let has_idled = now >= self.next + 3 * CATCH_UP;
         self.jobs + self.open == 0

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::terms::Terms;
 use super::timetable::{Places, Surplus, Timetable};
-use super::window::Window;
 use crate::model::time::{Time, ms, secs};
 use crate::policy::limits::in_flight::{Grant, Grants};
+use crate::policy::limits::window::Window;
 
 /// No send is booked further ahead.
 pub const HORIZON: Duration = ms(500);

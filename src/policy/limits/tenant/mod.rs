@@ -6,7 +6,6 @@ mod booking;
 mod ledger;
 mod terms;
 mod timetable;
-mod window;
 
 pub use self::account::{Account, Holdup, Leave};
 pub use self::board::{Board, Refused};

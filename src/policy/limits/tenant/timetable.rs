@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::window::Window;
 use crate::model::time::{Time, from_seconds, secs};
+use crate::policy::limits::window::Window;
 
 /// SQS delays a message for 15 minutes at most, so no place is further off than this.
 const HORIZON: Duration = secs(880);

@@ -1,4 +1,4 @@
-//! What happened within a rolling window, in bounded space.
+//! What happened within a rolling window, in bounded space. Quotas and tenants' limits both count with it.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ const PARTS: u64 = 64;
 
 /// Times and counts, oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Window(Vec<(Time, u64)>);
+pub struct Window(pub(super) Vec<(Time, u64)>);
 
 impl Window {
     pub fn add(&mut self, at: Time, count: u64, length: Duration) {
@@ -29,8 +29,16 @@ impl Window {
         }
     }
 
+    /// Takes back up to `count` of what was added at exactly `at`.
+    pub fn refund(&mut self, at: Time, count: u64) {
+        if let Some((_, total)) = self.0.iter_mut().find(|(time, _)| *time == at) {
+            *total = total.saturating_sub(count);
+        }
+    }
+
     pub fn expire(&mut self, length: Duration, now: Time) {
-        self.0.retain(|(at, _)| *at + length > now);
+        self.0
+            .retain(|(at, count)| *at + length > now && *count > 0);
     }
 
     pub fn total(&self) -> u64 {
