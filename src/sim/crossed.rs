@@ -132,7 +132,11 @@ pub async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
         .and(promises::only_its_own_failures_count(
             &fleet,
             |job| refusal(job).is_none(),
-            u32::from(matches!(trouble, Trouble::Spell(500, _))),
+            // The last 500s of a spell look like their jobs' own, and so does a brownout's failure among lucky passes.
+            u32::from(matches!(
+                trouble,
+                Trouble::Spell(500, _) | Trouble::Spell(_, ..1.0)
+            )),
         ))
         .and(promises::a_cancel_takes_effect(&fleet))
         .and(ending);

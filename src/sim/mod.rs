@@ -50,6 +50,12 @@ impl Spells {
         self.0.push(Instant::now()..Instant::now() + length);
     }
 
+    fn was_on_within(&self, stretch: Range<Instant>) -> bool {
+        self.0
+            .iter()
+            .any(|spell| spell.start < stretch.end && stretch.start < spell.end)
+    }
+
     /// What is left of the one that is on.
     fn left(&self) -> Option<Duration> {
         let now = Instant::now();

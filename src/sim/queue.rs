@@ -110,7 +110,21 @@ impl Contents {
         let visible = self.by_visibility.iter().take_while(|(at, _)| *at <= now);
         let visible: Vec<_> = visible.take(most).map(|(_, id)| *id).collect();
         let deliver = |id: u64| {
-            let body = self.messages[&id].message.body.clone();
+            let Stored {
+                message,
+                visible_at,
+                holder,
+                ..
+            } = &self.messages[&id];
+            let body = message.body.clone();
+            // Its renewal may have waited behind calls that the silence held up.
+            if holder.is_some()
+                && self
+                    .silences
+                    .was_on_within(*visible_at - TIMEOUT..*visible_at)
+            {
+                self.touched.insert(body.clone());
+            }
             if fastrand::f64() < self.duplicates {
                 self.touched.insert(body.clone());
             } else {

@@ -99,8 +99,9 @@ impl Receiver {
         }
         if now - self.surveyed_at >= SURVEYS_APART {
             // The last answer stands until the next, unless it was for earlier failures.
-self.survey.take_if(|_| now - self.surveyed_at >= 2 * SURVEYS_APART);
-self.surveyed_at = now;
+            self.survey
+                .take_if(|_| now - self.surveyed_at >= 2 * SURVEYS_APART);
+            self.surveyed_at = now;
             let queue = self.queue.clone();
             self.calls
                 .make(async move { Delivery::Surveyed(queue.counts().await, held) });

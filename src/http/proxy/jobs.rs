@@ -52,6 +52,14 @@ pub struct Calls {
 }
 
 impl Calls {
+    /// A call that is throttled again and again counts from its first request, as a job's own request does.
+    fn last_call_at(&self) -> Option<Time> {
+        match &self.last_failure {
+            Some(failure) if failure.fault == Fault::Throttled => Some(self.advanced_at),
+            _ => self.last_sent_at,
+        }
+    }
+
     /// A job fails in its own words when a call does. The judge is told the call's.
     fn explain(self, verdict: Verdict) -> Verdict {
         match (verdict, self.last_failure) {
@@ -183,7 +191,7 @@ impl Handler for Proxied {
             *cause = secrets.scrub(std::mem::take(cause));
         }
         let calls = std::mem::take(&mut *session.calls.lock());
-        reply.last_call_at = calls.last_sent_at;
+        reply.last_call_at = calls.last_call_at();
         reply.verdict = calls.explain(reply.verdict);
         reply
     }

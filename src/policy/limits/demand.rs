@@ -71,9 +71,9 @@ impl Slots {
 }
 
 /// Whether a job that makes its own calls should start, while `callers` wait for permits that come at `per_second`.
-/// With more than two seconds of them, its calls would only make those of running jobs wait too long.
+/// With more than a second of them, its calls would only make those of running jobs wait too long.
 pub fn may_start_beside(callers: usize, per_second: f64) -> bool {
-    callers == 0 || (callers as f64) < 2.0 * per_second
+    callers == 0 || (callers as f64) < per_second
 }
 
 #[cfg(test)]

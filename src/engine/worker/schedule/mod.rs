@@ -344,12 +344,13 @@ impl Scheduler {
             return;
         };
         let best = |(owner, lane, load): (&Owner, &Lane, &Load)| {
-            let is_failing =
-                owner.is_some() && judge.scopes().of(owner).breaker.trouble().is_some();
-            Some((
-                lane.best(draw, is_failing).filter(|_| load.drawable > 0)?,
-                owner.clone(),
-            ))
+            let own = owner.is_some().then(|| &judge.scopes().of(owner).breaker);
+            // A tenant in an outage draws its own probes.
+            if load.drawable == 0 || own.is_some_and(|own| own.outage().is_some()) {
+                return None;
+            }
+            let is_failing = own.is_some_and(|own| own.trouble().is_some());
+            Some((lane.best(draw, is_failing)?, owner.clone()))
         };
         if let Some(((_, number), owner)) = self.lanes.iter().filter_map(best).max() {
             self.lanes.touch(&owner).draw(number);
@@ -525,9 +526,7 @@ impl Scheduler {
         lane.open += 1;
         lane.last_sent_at = now;
         self.last_sent_at = now;
-        let is_probe =
-            self.situation.is_probing && self.drawn.take_if(|(drawn, _)| drawn == owner).is_some();
-        if is_probe && self.lanes.total.received >= WINDOW {
+        if self.situation.is_probing && self.lanes.total.received >= WINDOW {
             self.move_window(now);
         }
         Some(job)
