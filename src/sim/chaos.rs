@@ -188,6 +188,15 @@ async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
     let drained = fleet.drained(secs(3600)).await;
 
     let had = |any: &[Fault]| any.iter().any(|fault| faults.contains(fault));
+    // A task that has crashed keeps its jobs until their leases end, which can leave the others with none.
+    let around_calm = fleet.began + secs(CALM.start - 2)..fleet.began + secs(CALM.end);
+    let lacks_jobs = had(&[Crash])
+        && fleet
+            .queue
+            .contents
+            .lock()
+            .droughts
+            .was_on_within(around_calm);
     let outages = faults
         .iter()
         .filter(|fault| [Outage, Brownout, Flapping].contains(fault));
@@ -206,7 +215,7 @@ async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
         ))
         // After a storm the fleet rightly stays below the limit for a while, and a quota or a cap holds it there.
         .and(
-            if had(&[Storm, StrayThrottles]) || matches!(extra, 1 | 2 | 8..) {
+            if lacks_jobs || had(&[Storm, StrayThrottles]) || matches!(extra, 1 | 2 | 8..) {
                 Ok(())
             } else {
                 promises::the_limit_is_used(&fleet, CALM)

@@ -39,6 +39,8 @@ pub struct Contents {
     pub duplicates: f64,
     pub lost_replies: f64,
     pub(super) silences: Spells,
+    /// The times that a receive had to wait.
+    pub(super) droughts: Spells,
     /// Whether the messages have ten attributes of their own, and so no room for a stamp.
     pub are_full: bool,
     /// A planted fault.
@@ -239,7 +241,9 @@ impl SqsApi for FakeSqs {
                     .by_visibility
                     .first()
                     .map_or(end, |(at, _)| *at);
+                let began = Instant::now();
                 _ = timeout_at(next.min(end), self.arrived.notified()).await;
+                self.contents.lock().droughts.0.push(began..Instant::now());
             }
         };
         self.call(Vec::new(), receive).await

@@ -19,9 +19,9 @@ const WAIT_FOR_SEND: Duration = secs(3600);
 const MOST_PARKED: usize = 1000;
 /// Near the API's limit, a good job can be the one that is refused twice.
 const FREE_STRIKES_FOR_THROTTLES: u32 = 2;
-/// A 403 that has lasted this long, under a key that works, is its job's own.
+/// A 403 under a key that works is its job's own once it has lasted this long, and no job has begun to get one.
 const LASTING_403: Duration = secs(8);
-/// No 403 is charged for this long after another job has got past one.
+/// While other jobs begin to get 403s, or get past them, it takes this long.
 const PASSING_403: Duration = secs(30);
 /// A run stops if this many first requests, or retries for this long, all fail alike.
 const ALIKE_REQUESTS: u64 = 20;
@@ -309,7 +309,9 @@ impl<T> Judge<T> {
             || (history.excused && !api.has_passed_since(since));
         let has_key_worked =
             own.has_passed_since(since) || (self.settings.is_awaited && own.has_passed());
-        let is_lasting = self.failing_for(history, now) >= LASTING_403;
+        let failing_for = self.failing_for(history, now);
+        let is_lasting =
+            failing_for >= PASSING_403 || failing_for.min(now - api.forbidden_at) >= LASTING_403;
         let is_passing = api.recovered_at >= since && now - api.recovered_at < PASSING_403;
 
         let at_once = Blame::Job { free_strikes: 0 };
@@ -727,5 +729,17 @@ mod tests {
         }
         court.now = court.now + PASSING_403;
         assert_eq!(court.fail(0..1, of(Fault::Forbidden)), [Dead]);
+    }
+
+    #[test]
+    fn a_403_takes_longer_to_kill_while_other_jobs_begin_to_get_it() {
+        let mut court = Court::new(false);
+        court.fail(0..4, of(Fault::Forbidden));
+        for (job, ruling) in [(10, Free), (20, Free), (30, Dead)] {
+            court.now = court.now + secs(10);
+            court.pass(job + 5..job + 6);
+            court.fail(job..job + 4, of(Fault::Forbidden));
+            assert_eq!(court.fail(0..1, of(Fault::Forbidden)), [ruling]);
+        }
     }
 }

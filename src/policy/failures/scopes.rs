@@ -65,7 +65,8 @@ pub struct Scope {
     health: Health,
     /// When the latest success was sent.
     passed_at: Option<Time>,
-    /// When a job last got past a 403.
+    /// When a job last began to get a 403, and when one last got past it.
+    pub forbidden_at: Time,
     pub recovered_at: Time,
     throttled: Option<Throttled>,
     /// From a throttle until the next request, the longest wait that the API has asked for.
@@ -292,6 +293,9 @@ impl Scopes {
             let is_news =
                 scope.is_news(history, mark, ticket.sent_at) && !(is_for_others && is_same_key);
             said.clone_into(&mut scope.said);
+            if fault == Fault::Forbidden && mark.since == ticket.sent_at {
+                scope.forbidden_at = now;
+            }
             scope
                 .breaker
                 .failed(ticket.seq, is_news.then_some(mark), now);
