@@ -1,5 +1,6 @@
 //! Stage 1: takes messages from the queue, and finds out when it is empty.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +23,9 @@ use crate::policy::sizing::receives::{Receive, Receives};
 /// How often a worker asks what else the queue holds, while its failures await evidence.
 const SURVEYS_APART: Duration = secs(2);
 
+/// The loop turns at least once a second, unless its process is frozen.
+const STANDSTILL: Duration = secs(2);
+
 pub enum Delivery {
     Received(Priority, Receive, Result<Vec<Message>>),
     Counted(Result<Counts>),
@@ -39,6 +43,9 @@ pub struct Receiver {
     urgent_receives: Receives,
     /// Whether the queue has ever answered a receive.
     pub has_reached_queue: bool,
+    /// When the loop last turned, and the last stretch in which it did not.
+    turned_at: Time,
+    standstill: Range<Time>,
     surveyed_at: Time,
     /// What the rest of the queue promised then, once it has answered.
     survey: Option<Prospect>,
@@ -64,6 +71,8 @@ impl Receiver {
             receives: Receives::new(traits.batch, traits.receive_wait),
             urgent_receives: Receives::new(traits.batch, traits.receive_wait),
             has_reached_queue: false,
+            turned_at: parts.meter.clock.now(),
+            standstill: Time(0)..Time(0),
             surveyed_at: Time(0),
             survey: None,
             has_caught_up: false,
@@ -116,6 +125,7 @@ impl Receiver {
 
     /// Asks for the jobs that each hand lacks. Returns when to be called again.
     pub fn call(&mut self, hands: [Hand; 2], now: Time) -> Time {
+        self.turn(now);
         if now < self.setback.not_before() {
             return self.setback.not_before();
         }
@@ -190,8 +200,7 @@ impl Receiver {
                     }
                     self.count(receive, now);
                 }
-                // If this process stood still, the leases began before we heard of them.
-                let leased_at = now.min(receive.began + self.longest_wait());
+                let leased_at = self.earliest_lease(receive, now);
                 let new = messages
                     .into_iter()
                     .filter(|message| leases.begin(message, leased_at));
@@ -218,6 +227,24 @@ impl Receiver {
             }
         }
         Ok(Vec::new())
+    }
+
+    fn turn(&mut self, now: Time) {
+        let before = std::mem::replace(&mut self.turned_at, now);
+        if now - before >= STANDSTILL {
+            self.standstill = before..now;
+        }
+    }
+
+    /// If this process has just stood still, the leases may have begun long before we heard of them.
+    fn earliest_lease(&mut self, receive: Receive, now: Time) -> Time {
+        self.turn(now);
+        let Range { start, end } = self.standstill;
+        if now - end < STANDSTILL {
+            receive.began.max(start)
+        } else {
+            now
+        }
     }
 
     fn admit(&mut self, message: Message, now: Time) -> Held {
