@@ -6,6 +6,9 @@ export PATH=$venv/bin:$PATH
 export AWS_EC2_METADATA_DISABLED=true AWS_ACCESS_KEY_ID=test AWS_SECRET_ACCESS_KEY=test AWS_REGION=us-east-1
 unset AWS_PROFILE AWS_SESSION_TOKEN
 
+# For Cargo's --config. The simulation saves far more time than this takes to compile.
+export OPTIMISED=profile.dev.package.sqs-drainer.opt-level=2
+
 step() {
   local began=$SECONDS status=0
   echo "== $*" >&2

@@ -138,6 +138,9 @@ pub async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
                 Trouble::Spell(500, _) | Trouble::Spell(_, ..1.0)
             )),
         ))
+        .and(promises::a_spell_charges_few(&fleet, |job| {
+            refusal(job).is_none()
+        }))
         .and(promises::a_cancel_takes_effect(&fleet))
         .and(ending);
     verdict.map_err(|broken| {

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::fleet::Fleet;
 use crate::model::record::{Ending, Record};
 use crate::model::time::{ms, secs};
+use crate::policy::failures::breaker::ROW;
 use crate::policy::limits::rate::Limit;
 
 pub type Verdict = Result<(), String>;
@@ -176,4 +177,16 @@ pub fn a_cancel_takes_effect(fleet: &Fleet) -> Verdict {
         times.is_none_or(|(cancelled, sent)| sent < cancelled + ms(3500)),
         || "a job was sent long after its batch was cancelled".into(),
     )
+}
+
+/// Failures that are too few for a row may be charged, and no others.
+pub fn a_spell_charges_few(fleet: &Fleet, is_good: impl Fn(usize) -> bool) -> Verdict {
+    let books = fleet.api.0.lock();
+    let is_charged = |(_, result): &&(Instant, Record)| {
+        is_good(result.key.parse().unwrap()) && result.attempts > 1
+    };
+    let charged = books.results.iter().filter(is_charged).count();
+    require(charged < ROW * fleet.tasks.len().max(1), || {
+        format!("promise 4: {charged} good jobs spent an attempt")
+    })
 }
