@@ -82,7 +82,7 @@ impl Base {
             .strip_prefix(prefix)
             .filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
         let stays = url.scheme() == self.url.scheme()
-            && url.origin() == self.url.origin()
+            && (url.host(), url.port()) == (self.url.host(), self.url.port())
             && (url.username(), url.password()) == ("", None)
             && (prefix.is_empty() || !climbs(rest));
         url.set_fragment(None);

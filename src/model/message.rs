@@ -156,7 +156,7 @@ pub struct Stamp {
     #[serde(rename = "poll", skip_serializing_if = "Option::is_none")]
     pub next: Option<Step>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub dead: Option<Death>,
+    pub dead: Option<Box<Death>>,
     /// In a state file: a run was killed while it held this write.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub in_doubt: bool,
@@ -296,10 +296,10 @@ impl Stamp {
                 ..stamp.clone()
             }),
             Some(death) if death.reply.is_some() => Some(Stamp {
-                dead: Some(Death {
+                dead: Some(Box::new(Death {
                     reply: None,
-                    ..death.clone()
-                }),
+                    ..(**death).clone()
+                })),
                 ..stamp.clone()
             }),
             _ => None,

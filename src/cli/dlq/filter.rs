@@ -98,7 +98,7 @@ pub fn death(letter: &Message) -> Death {
     let reason =
         "no reason is recorded: SQS moved it after too many receives, or it had no room for one"
             .into();
-    letter.stamp.dead.clone().unwrap_or(Death {
+    letter.stamp.dead.as_deref().cloned().unwrap_or(Death {
         reason,
         ..Death::default()
     })

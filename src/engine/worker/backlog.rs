@@ -13,7 +13,8 @@ pub const MOST_BYTES: usize = 32 << 20;
 
 #[derive(Default)]
 pub struct Backlog {
-    waiting: VecDeque<(Time, Ack)>,
+    /// Boxed, because the list keeps the room of its longest moment.
+    waiting: VecDeque<(Time, Box<Ack>)>,
     /// These two count the acks in open calls as well.
     pub jobs: usize,
     pub bytes: usize,
@@ -28,7 +29,7 @@ impl Backlog {
         }
         self.jobs += 1;
         self.bytes += size(&ack);
-        self.waiting.push_back((now, ack));
+        self.waiting.push_back((now, Box::new(ack)));
     }
 
     /// When the next call is due: as soon as it has `batch` acks, or its oldest has waited for `linger`.
@@ -49,7 +50,7 @@ impl Backlog {
             && let Some((_, ack)) = self.waiting.get(index)
         {
             if is_free(ack) {
-                batch.extend(self.waiting.remove(index).map(|(_, ack)| ack));
+                batch.extend(self.waiting.remove(index).map(|(_, ack)| *ack));
             } else {
                 index += 1;
             }
@@ -60,7 +61,7 @@ impl Backlog {
     /// Their call failed, and they go first in the next.
     pub fn put_back(&mut self, batch: Vec<Ack>) {
         for ack in batch.into_iter().rev() {
-            self.waiting.push_front((Time(0), ack));
+            self.waiting.push_front((Time(0), Box::new(ack)));
         }
     }
 

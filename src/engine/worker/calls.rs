@@ -25,6 +25,11 @@ impl<T: Send + 'static> Calls<T> {
         }
     }
 
+    /// One that has come already.
+    pub fn answer_now(&mut self) -> Option<T> {
+        Some(self.0.try_join_next()?.expect("a call does not panic"))
+    }
+
     pub async fn abandon(&mut self) {
         self.0.shutdown().await;
     }

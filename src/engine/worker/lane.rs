@@ -163,6 +163,9 @@ impl Lane {
 
     /// Among `ahead`, `received` and `retries`, where the next job is. No urgent job goes behind a usual one.
     fn next_source(&self) -> usize {
+        if self.ahead.len() + self.retries.len() == 0 {
+            return 1;
+        }
         let has_its_turn = [true, !self.is_retrys_turn, self.is_retrys_turn];
         let firsts = [&self.ahead, &self.received, &self.retries].map(|jobs| jobs.iter().next());
         let rank = |index: &usize| {

@@ -183,10 +183,17 @@ impl Worker {
         )
     }
 
-    fn judge(&mut self, answered: Answered, now: Time) -> Result<()> {
-        let ticket = &answered.dispatch.ticket;
-        self.scheduler.answered(&ticket.owner, now - ticket.sent_at);
-        self.judging.take(answered, now)
+    /// Takes every reply that has come, since the rest of a step costs as much for one as for many.
+    fn judge(&mut self, first: Answered, now: Time) -> Result<()> {
+        for answered in [first]
+            .into_iter()
+            .chain(std::iter::from_fn(|| self.sender.answer_now()))
+        {
+            let ticket = &answered.dispatch.ticket;
+            self.scheduler.answered(&ticket.owner, now - ticket.sent_at);
+            self.judging.take(answered, now)?;
+        }
+        Ok(())
     }
 
     fn admit(&mut self, answer: receive::Delivery, now: Time) -> Result<()> {

@@ -120,16 +120,18 @@ impl Recorder {
             tenant: attempt.tenant.clone(),
             ..attempt.stamp.clone()
         };
-        stamp.dead = error.clone().map(|reason| Death {
-            reason,
-            status: output.status,
-            id: (attempt.stamp.id.is_none() && attempt.id != attempt.stamp.key)
-                .then(|| attempt.id.clone()),
-            urgent: attempt.message.is_urgent,
-            reply: output
-                .body
-                .as_deref()
-                .map(|body| excerpt(body, REPLY_IN_LETTER)),
+        stamp.dead = error.clone().map(|reason| {
+            Box::new(Death {
+                reason,
+                status: output.status,
+                id: (attempt.stamp.id.is_none() && attempt.id != attempt.stamp.key)
+                    .then(|| attempt.id.clone()),
+                urgent: attempt.message.is_urgent,
+                reply: output
+                    .body
+                    .as_deref()
+                    .map(|body| excerpt(body, REPLY_IN_LETTER)),
+            })
         });
         let ending = if error.is_some() {
             Ending::Dead

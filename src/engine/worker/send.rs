@@ -113,7 +113,16 @@ impl Sender {
 
     /// Dropping the future loses no reply.
     pub async fn answer(&mut self) -> Answered {
-        let (number, reply) = self.calls.answer().await;
+        let answer = self.calls.answer().await;
+        self.close(answer)
+    }
+
+    /// One that has come already.
+    pub fn answer_now(&mut self) -> Option<Answered> {
+        self.calls.answer_now().map(|answer| self.close(answer))
+    }
+
+    fn close(&mut self, (number, reply): (u64, Reply)) -> Answered {
         let dispatch = self
             .running
             .remove(&number)

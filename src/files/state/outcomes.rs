@@ -175,8 +175,9 @@ impl StateFile {
 
     /// How many unfinished writes may have reached the API.
     pub fn in_doubt(&self) -> Result<u64> {
-        let count =
-            "SELECT count(*) FROM jobs WHERE outcome IS NULL AND listed AND stamp ->> 'in_doubt'";
+        // The search for the word spares most stamps a parse.
+        let count = "SELECT count(*) FROM jobs WHERE outcome IS NULL AND listed
+             AND instr(stamp, 'in_doubt') AND stamp ->> 'in_doubt'";
         self.with(|db| {
             Ok(db
                 .query_row(count, [], |row| row.get::<_, i64>(0))?

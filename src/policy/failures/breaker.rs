@@ -53,6 +53,8 @@ struct Row {
 pub struct Breaker {
     /// The requests that were sent after the latest success: `None` while unanswered.
     marks: BTreeMap<Seq, Option<Mark>>,
+    /// The newest of those that has failed, so that no search has to pass all the unanswered.
+    last_failed: Seq,
     row: Option<Row>,
     /// The requests of the last row, whose failures may still be on their way.
     past: Range<Seq>,
@@ -108,6 +110,7 @@ impl Breaker {
         self.repeats = self.repeats.saturating_add(mark.is_none().into());
         if mark.is_some() && (self.row.is_none() || self.marks.len() < MOST_MARKS) {
             self.marks.insert(seq, mark);
+            self.last_failed = self.last_failed.max(seq);
         }
         let Some(row) = &mut self.row else {
             return self.look_for_row(seq);
@@ -165,7 +168,9 @@ impl Breaker {
 
     /// The new failures since the latest success, oldest first.
     pub fn failures(&self) -> impl DoubleEndedIterator<Item = &Mark> {
-        self.marks.values().flatten()
+        self.marks
+            .range(..=self.last_failed)
+            .filter_map(|(_, mark)| mark.as_ref())
     }
 
     /// From the first of those to the latest failure.
