@@ -96,8 +96,10 @@ impl Pools {
             let has_jobs = asked_at.elapsed() < FORGOTTEN_AFTER;
             // The worker speaks for a host that all its jobs share.
             if self.is_per_tenant {
+                // This keeps a link that is ready. One more is dialed only when a lane could use it.
+                let jobs = usize::from(has_jobs && pool.is_ready());
                 pool.expect(Starts {
-                    jobs: has_jobs.into(),
+                    jobs,
                     per_second: 0.0,
                 });
             }
