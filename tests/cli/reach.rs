@@ -137,7 +137,7 @@ fn each_tenant_has_its_own_host_and_a_key_from_a_command() {
     dir.run(&format!("run jobs {flags} --log debug"), 0);
     assert!(!dir.everything().contains("north-sesame"));
 
-    let (_proxy, address) = dir.proxy(&flags);
+    let (_proxy, address) = dir.proxy(flags);
     dir.run(
         &format!("run jobs --fresh --base-url http://{address} -H 'X-Drainer-Tenant: {{tenant}}'"),
         0,
