@@ -116,9 +116,7 @@ fn an_answer_is_never_guessed() {
     errors(BULK)
         .iter()
         .for_each(|error| assert_has(error, "4 answers for 5 jobs"));
-    errors("--bulk 10 --bulk-reply /reslts")
-        .iter()
-        .for_each(|error| assert_has(error, "no array at --bulk-reply /reslts"));
+
     let [zero, one, two, three] = errors(&format!("{BULK} --bulk-key /n"));
     assert_eq!([zero, two], [r#"{"n":"0"}"#, r#"{"n":"2"}"#]);
     assert_has(&one, "1 job and 2 answers");
@@ -126,11 +124,38 @@ fn an_answer_is_never_guessed() {
     errors(&format!("{BULK} --bulk-key /n --dead-on '/results/*/n=2'"))
         .iter()
         .for_each(|error| assert_has(error, "matches the whole reply"));
-    assert_eq!(api.count(), 4);
+    assert_eq!(api.count(), 3);
 
     let api = Api::start(|_| answering([1, 0].map(|index| json!({"index": index}))));
     let run = Dir::of(&api, &records(2)).run(&format!("run jobs {BULK}"), 1);
     assert_has(run.result("r0")["error"].as_str().unwrap(), "out of order");
+}
+
+#[test]
+fn a_wrong_pointer_stops_the_run_unless_it_has_been_right_before() {
+    let api = Api::start(echo);
+    let dir = Dir::of(&api, &records(30));
+    let mistyped = BULK.replace("/results", "/reslts");
+    let run = dir.run(&format!("run jobs {mistyped} --rate 1/s"), 3);
+    assert_has(&run.err(), "no array at --bulk-reply /reslts");
+    assert_has(&run.err(), "hint: point --bulk-reply");
+    assert_eq!(api.count(), 1);
+
+    let api = Api::start(|hit| match hit.index {
+        1 => status(200).body("{}"),
+        _ => echo(hit),
+    });
+    let run = Dir::of(&api, &records(30)).run(&format!("run jobs {BULK} --concurrency 1"), 1);
+    let dead = Vec::from_iter(
+        run.lines()
+            .into_iter()
+            .filter(|result| result["outcome"] == "dead"),
+    );
+    assert_eq!((dead.len(), api.count()), (10, 3));
+    assert_has(
+        dead[0]["error"].as_str().unwrap(),
+        "no array at --bulk-reply /results",
+    );
 }
 
 #[test]

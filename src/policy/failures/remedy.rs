@@ -1,7 +1,7 @@
 //! Failures of the set-up, which no retry can mend, and what does.
 
 /// What a failure may say, in lower case, and the fix.
-const REMEDIES: [(&[&str], &str); 5] = [
+const REMEDIES: [(&[&str], &str); 6] = [
     (
         &["unknownissuer", "causedasendentity", "no ca certificates"],
         "the server's certificate is from an authority that is not trusted here; give that authority, or the certificate itself, as --ca-cert",
@@ -30,6 +30,10 @@ const REMEDIES: [(&[&str], &str); 5] = [
             "the ssl certificate error",
         ],
         "the server wants a client certificate that it trusts; give --client-cert and --client-key",
+    ),
+    (
+        &["no array at --bulk-reply"],
+        "point --bulk-reply at the reply's array of answers; the API may have acted on the jobs that are dead",
     ),
 ];
 
