@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::fleet::Fleet;
 use crate::model::record::{Ending, Record};
 use crate::model::time::{ms, secs};
-use crate::policy::failures::breaker::ROW;
+use crate::policy::failures::breaker::STREAK;
 use crate::policy::limits::rate::Limit;
 
 pub type Verdict = Result<(), String>;
@@ -186,7 +186,7 @@ pub fn a_spell_charges_few(fleet: &Fleet, is_good: impl Fn(usize) -> bool) -> Ve
         is_good(result.key.parse().unwrap()) && result.attempts > 1
     };
     let charged = books.results.iter().filter(is_charged).count();
-    require(charged < ROW * fleet.tasks.len().max(1), || {
+    require(charged < STREAK * fleet.tasks.len().max(1), || {
         format!("promise 4: {charged} good jobs spent an attempt")
     })
 }

@@ -1,4 +1,4 @@
-//! Notices a row of failures, asks a few controls whether it is an outage, and then spaces out probes.
+//! Notices a streak of failures, asks a few controls whether it is an outage, and then spaces out probes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -8,7 +8,7 @@ use super::draw::Draw;
 use crate::model::fault::Fault;
 use crate::model::time::{Time, secs};
 
-pub const ROW: usize = 10;
+pub const STREAK: usize = 10;
 const CONTROLS: u32 = 5;
 const MOST_MARKS: usize = 1000;
 
@@ -39,7 +39,7 @@ pub struct Outage {
     pub next_probe: Time,
 }
 
-struct Row {
+struct Streak {
     first: Seq,
     /// The controls and probes that are unanswered, and how many have failed.
     asked: BTreeSet<Seq>,
@@ -47,7 +47,7 @@ struct Row {
     outage: Option<Outage>,
 }
 
-/// A row is in the order of sending, not of replying. Failures come back at once and successes take
+/// A streak is in the order of sending, not of replying. Failures come back at once and successes take
 /// seconds, so by replies a healthy API with a few bad jobs would always be in one.
 #[derive(Default)]
 pub struct Breaker {
@@ -55,8 +55,8 @@ pub struct Breaker {
     marks: BTreeMap<Seq, Option<Mark>>,
     /// The newest of those that has failed, so that no search has to pass all the unanswered.
     last_failed: Seq,
-    row: Option<Row>,
-    /// The requests of the last row, whose failures may still be on their way.
+    streak: Option<Streak>,
+    /// The requests of the last streak, whose failures may still be on their way.
     past: Range<Seq>,
     /// Failures since the latest success that were not new.
     pub repeats: u32,
@@ -67,12 +67,14 @@ impl Breaker {
     pub fn sent(&mut self, seq: Seq, is_drawn: bool, now: Time) {
         self.marks.insert(seq, None);
         let is_control = is_drawn && self.draw(now).is_some();
-        let Some(row) = &mut self.row else { return };
-        if let Some(outage) = &mut row.outage {
+        let Some(streak) = &mut self.streak else {
+            return;
+        };
+        if let Some(outage) = &mut streak.outage {
             outage.next_probe = now + ((now - outage.since) / 10).clamp(secs(1), secs(60));
         }
-        if is_control || row.outage.is_some() {
-            row.asked.insert(seq);
+        if is_control || streak.outage.is_some() {
+            streak.asked.insert(seq);
         }
     }
 
@@ -85,52 +87,54 @@ impl Breaker {
             self.marks.pop_first();
         }
         self.repeats = 0;
-        if let Some(row) = self.row.take_if(|row| row.first < seq) {
-            self.past = row.first..seq;
+        if let Some(streak) = self.streak.take_if(|streak| streak.first < seq) {
+            self.past = streak.first..seq;
         }
     }
 
     /// The reply was neither a success nor a sign of an outage. If it was a probe, the next need not wait.
     pub fn said_nothing(&mut self, seq: Seq, now: Time) {
         self.marks.remove(&seq);
-        let Some(row) = &mut self.row else {
-            return self.look_for_row(seq);
+        let Some(streak) = &mut self.streak else {
+            return self.look_for_streak(seq);
         };
-        if let (true, Some(outage)) = (row.asked.remove(&seq), &mut row.outage) {
+        if let (true, Some(outage)) = (streak.asked.remove(&seq), &mut streak.outage) {
             outage.next_probe = now;
         }
     }
 
     /// Only a failure that is new has a `mark`.
     pub fn failed(&mut self, seq: Seq, mark: Option<Mark>, now: Time) {
-        if self.marks.remove(&seq).is_none() && self.row.is_none() {
+        if self.marks.remove(&seq).is_none() && self.streak.is_none() {
             return;
         }
         self.failed_at = now;
         self.repeats = self.repeats.saturating_add(mark.is_none().into());
-        if mark.is_some() && (self.row.is_none() || self.marks.len() < MOST_MARKS) {
+        if mark.is_some() && (self.streak.is_none() || self.marks.len() < MOST_MARKS) {
             self.marks.insert(seq, mark);
             self.last_failed = self.last_failed.max(seq);
         }
-        let Some(row) = &mut self.row else {
-            return self.look_for_row(seq);
+        let Some(streak) = &mut self.streak else {
+            return self.look_for_streak(seq);
         };
-        row.failed = row.failed.saturating_add(row.asked.remove(&seq).into());
-        if row.failed >= CONTROLS {
-            row.outage.get_or_insert(Outage {
+        streak.failed = streak
+            .failed
+            .saturating_add(streak.asked.remove(&seq).into());
+        if streak.failed >= CONTROLS {
+            streak.outage.get_or_insert(Outage {
                 since: now,
                 next_probe: now + secs(1),
             });
         }
     }
 
-    fn look_for_row(&mut self, around: Seq) {
+    fn look_for_streak(&mut self, around: Seq) {
         let failure = |(seq, mark): (&Seq, &Option<Mark>)| mark.map(|_| *seq);
         let before = self.marks.range(..around).rev().map_while(failure);
         let after = self.marks.range(around..).map_while(failure);
-        let row: Vec<_> = before.chain(after).take(ROW).collect();
-        let first = row.iter().min().filter(|_| row.len() == ROW);
-        self.row = first.map(|first| Row {
+        let streak: Vec<_> = before.chain(after).take(STREAK).collect();
+        let first = streak.iter().min().filter(|_| streak.len() == STREAK);
+        self.streak = first.map(|first| Streak {
             first: *first,
             asked: BTreeSet::new(),
             failed: 0,
@@ -140,30 +144,31 @@ impl Breaker {
 
     /// How to choose the next job, if a control or a probe is due.
     pub fn draw(&self, now: Time) -> Option<Draw> {
-        let row = self.row.as_ref()?;
-        let earlier = row.failed.saturating_add(row.asked.len() as u32);
-        let is_due = row
+        let streak = self.streak.as_ref()?;
+        let earlier = streak.failed.saturating_add(streak.asked.len() as u32);
+        let is_due = streak
             .outage
             .map_or(earlier < CONTROLS, |outage| now >= outage.next_probe);
         is_due.then(|| Draw::after(earlier))
     }
 
     pub fn outage(&self) -> Option<Outage> {
-        self.row.as_ref()?.outage
+        self.streak.as_ref()?.outage
     }
 
-    pub fn is_in_a_row(&self) -> bool {
-        self.row.is_some()
+    pub fn is_in_a_streak(&self) -> bool {
+        self.streak.is_some()
     }
 
-    /// Whether this request was part of a row that has ended since.
-    pub fn was_in_a_row(&self, seq: Seq) -> bool {
+    /// Whether this request was part of a streak that has ended since.
+    pub fn was_in_a_streak(&self, seq: Seq) -> bool {
         self.past.contains(&seq)
     }
 
     /// Whether there are enough failures that jobs should be fetched to draw from.
-    pub fn is_half_a_row(&self) -> bool {
-        self.row.is_some() || self.marks.values().rev().take(ROW).flatten().count() >= ROW / 2
+    pub fn is_half_a_streak(&self) -> bool {
+        self.streak.is_some()
+            || self.marks.values().rev().take(STREAK).flatten().count() >= STREAK / 2
     }
 
     /// The new failures since the latest success, oldest first.
@@ -182,7 +187,7 @@ impl Breaker {
 
     /// `None` while nothing has failed since the latest success.
     pub fn trouble(&self) -> Option<Trouble> {
-        let mut latest = self.failures().rev().take(ROW).peekable();
+        let mut latest = self.failures().rev().take(STREAK).peekable();
         latest.peek()?;
         Some(if latest.all(|mark| mark.fault.is_denial()) {
             Trouble::Credentials

@@ -9,7 +9,7 @@ use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::tenant::{Owner, Tenant};
 use crate::model::time::{Time, secs};
-use crate::policy::failures::breaker::ROW;
+use crate::policy::failures::breaker::STREAK;
 use crate::policy::failures::remedy::remedy;
 
 /// How long a failure stays parked for each [`Prospect`].
@@ -66,7 +66,7 @@ pub enum Prospect {
     Nothing,
     /// Requests are open, or jobs may be on their way.
     Replies,
-    /// Enough jobs for a row are in the queue or with other workers, and some may come here.
+    /// Enough jobs for a streak are in the queue or with other workers, and some may come here.
     Elsewhere,
     /// Jobs are in hand.
     Sends,
@@ -75,7 +75,7 @@ pub enum Prospect {
 impl Prospect {
     pub fn of_queue(visible: u64, held_by_others: u64) -> Prospect {
         match visible {
-            _ if visible + held_by_others >= ROW as u64 => Prospect::Elsewhere,
+            _ if visible + held_by_others >= STREAK as u64 => Prospect::Elsewhere,
             0 => Prospect::Nothing,
             _ => Prospect::Replies,
         }
@@ -111,7 +111,7 @@ struct Alike {
     is_sure: bool,
 }
 
-/// Parks a failed job of type `T` while later replies may show that its failure was part of a row.
+/// Parks a failed job of type `T` while later replies may show that its failure was part of a streak.
 pub struct Judge<T> {
     settings: Settings,
     scopes: Scopes,
@@ -298,14 +298,14 @@ impl<T> Judge<T> {
         let since = history.failing_since.unwrap_or(now);
         let owners = [&None, &ticket.owner];
         let [api, own] = owners.map(|owner| self.scopes.of(owner));
-        let is_in_a_row = |scope: &Scope| {
+        let is_in_a_streak = |scope: &Scope| {
             let breaker = &scope.breaker;
             breaker.outage().is_some()
-                || breaker.was_in_a_row(ticket.seq)
-                || (breaker.is_in_a_row() && !scope.has_passed_since(since))
+                || breaker.was_in_a_streak(ticket.seq)
+                || (breaker.is_in_a_streak() && !scope.has_passed_since(since))
         };
-        let is_excused = is_in_a_row(api)
-            || is_in_a_row(own)
+        let is_excused = is_in_a_streak(api)
+            || is_in_a_streak(own)
             || (history.excused && !api.has_passed_since(since));
         let has_key_worked =
             own.has_passed_since(since) || (self.settings.is_awaited && own.has_passed());
@@ -372,7 +372,8 @@ impl<T> Judge<T> {
             job, mut history, ..
         } = case;
         let is_own = blame != Blame::Api;
-        history.excused = !is_own && (history.excused || self.scopes.api().breaker.is_in_a_row());
+        history.excused =
+            !is_own && (history.excused || self.scopes.api().breaker.is_in_a_streak());
         history.strikes = history.strikes.saturating_add(is_own.into());
         let is_charged =
             matches!(blame, Blame::Job { free_strikes } if history.strikes > free_strikes);
@@ -588,7 +589,7 @@ mod tests {
     }
 
     #[test]
-    fn an_error_waits_to_see_whether_it_begins_a_row() {
+    fn an_error_waits_to_see_whether_it_begins_a_streak() {
         let mut court = Court::new(false);
         assert_eq!(court.fail(0..9, of(Fault::Error)), []);
         assert_eq!(court.fail(9..10, of(Fault::Error)), [Free; 10]);
@@ -599,7 +600,7 @@ mod tests {
     }
 
     #[test]
-    fn five_failed_controls_open_the_breaker_and_one_that_passes_ends_the_row() {
+    fn five_failed_controls_open_the_breaker_and_one_that_passes_ends_the_streak() {
         let mut court = Court::new(false);
         court.fail(0..14, of(Fault::Error));
         court.pass(14..15);
@@ -613,7 +614,7 @@ mod tests {
     }
 
     #[test]
-    fn an_unanswered_request_breaks_a_row() {
+    fn an_unanswered_request_breaks_a_streak() {
         let mut court = Court::new(false);
         for job in 0..30 {
             court.send(99);

@@ -210,7 +210,7 @@ impl Scopes {
     pub fn draws_soon(&self, now: Time) -> bool {
         match self.outage(&None, now) {
             Some(outage) => outage.next_probe - now < FETCHING_TAKES,
-            None => self.api.breaker.is_half_a_row() && self.api.breaker.outage().is_none(),
+            None => self.api.breaker.is_half_a_streak() && self.api.breaker.outage().is_none(),
         }
     }
 
