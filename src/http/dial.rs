@@ -9,6 +9,7 @@ use http::header::USER_AGENT;
 use http::{HeaderMap, HeaderValue, Uri};
 use hyper::rt::{Read, Write};
 use hyper_rustls::HttpsConnector;
+use hyper_util::client::legacy::connect::dns::GaiResolver;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::legacy::connect::{Connection, HttpConnector};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
@@ -61,21 +62,10 @@ impl HttpDialer {
             .then(|| Matcher::from_env().intercept(&origin))
             .flatten();
 
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        // Keep-alive probes are not sent while a write is unacknowledged.
-        #[cfg(target_os = "linux")]
-        tcp.set_tcp_user_timeout(Some(secs(30)));
-        // A silent connection is found while a job of minutes waits on it, and not only at its timeout.
-        tcp.set_keepalive(Some(secs(15)));
-        tcp.set_keepalive_interval(Some(secs(15)));
-        tcp.set_keepalive_retries(Some(3));
         Ok(HttpDialer {
             origin,
             proxy,
-            tcp,
+            tcp: tcp_connector(GaiResolver::new()),
             tls: tls.clone(),
             buffers,
             lessons: Arc::default(),
@@ -128,6 +118,51 @@ impl Dialer for HttpDialer {
     }
 }
 
+fn tcp_connector<R>(resolver: R) -> HttpConnector<R> {
+    let mut tcp = HttpConnector::new_with_resolver(resolver);
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    // Keep-alive probes are not sent while a write is unacknowledged.
+    #[cfg(target_os = "linux")]
+    tcp.set_tcp_user_timeout(Some(secs(30)));
+    // A silent connection is found while a job of minutes waits on it, and not only at its timeout.
+    tcp.set_keepalive(Some(secs(15)));
+    tcp.set_keepalive_interval(Some(secs(15)));
+    tcp.set_keepalive_retries(Some(3));
+    tcp
+}
+
 fn is_https(uri: &Uri) -> bool {
     uri.scheme_str() == Some("https")
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::io;
+
+    use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_second_address_is_tried_when_the_first_drops_packets() {
+        // Linux drops what comes to a listener whose backlog is full.
+        let full = TcpSocket::new_v4().unwrap();
+        full.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let full = full.listen(0).unwrap();
+        let first = full.local_addr().unwrap();
+        let _waiting = TcpStream::connect(first).await.unwrap();
+        let open = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let second = open.local_addr().unwrap();
+
+        let resolver =
+            tower::service_fn(move |_| async move { io::Result::Ok([first, second].into_iter()) });
+        let dialed = tcp_connector(resolver).oneshot(Uri::from_static("http://api.test"));
+        let socket = tokio::time::timeout(TIMEOUT, dialed)
+            .await
+            .unwrap()
+            .unwrap();
+        assert_eq!(socket.inner().peer_addr().unwrap(), second);
+    }
 }
