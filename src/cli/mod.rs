@@ -131,7 +131,7 @@ enum Command {
         after_help = "Example:\n  drainer results --queue crm-sync --batch nightly --format csv"
     )]
     Results(results::Args),
-    /// Stop a batch; its jobs end dead, and take no permit
+    /// Stop a batch; its jobs end dead, and spend none of the limit
     #[command(after_help = "Example:\n  drainer cancel --queue crm-sync --batch nightly")]
     Cancel(cancel::Args),
     /// List dead jobs, send them round again, or delete them

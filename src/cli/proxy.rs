@@ -33,7 +33,7 @@ pub struct Args {
     /// The loopback address that callers use as their base URL
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8787", value_parser = loopback)]
     listen: SocketAddr,
-    /// A call that has no permit after this long gets a 429
+    /// A call that has waited this long to be sent gets a 429
     #[arg(long, default_value = defaults::PROXY_WAIT, value_name = "TIME", value_parser = duration(ms(100), secs(3600)))]
     proxy_wait: Duration,
     /// How long open calls may go on after SIGTERM or Ctrl-C

@@ -43,7 +43,7 @@ pub struct HandlerFlags {
     /// Give your code a loopback base URL for this API; each call that it makes then keeps to the limit
     #[arg(long, value_name = "URL", conflicts_with = "base_url")]
     proxy_to: Option<String>,
-    /// With --proxy-to, a call gets a 429 if its job has had no permit for this long
+    /// With --proxy-to, a call gets a 429 if none of its job's calls could be sent for this long
     #[arg(long, default_value = defaults::PROXY_WAIT, value_name = "TIME", value_parser = duration(ms(100), secs(3600)))]
     proxy_wait: Duration,
     #[command(flatten)]
