@@ -6,7 +6,9 @@ import socket
 import statistics
 import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from tempfile import mkdtemp
 
 from gauge import (
     Usage,
@@ -86,22 +88,29 @@ def throughput(folder: Path) -> None:
 
 
 def last_release(folder: Path) -> None:
-    """The two builds take turns, so that each meets the same noise."""
+    """The two builds run at the same time, because a machine's speed drifts by more than they differ."""
     binaries = {"the last release": build_last_release(), "this build": Path(DRAINER)}
-    runs = {name: list[Usage]() for name in binaries}
-    works = {name: list[tuple[Usage, int]]() for name in binaries}
-    with nginx(folder) as url:
-        for name, binary in [*binaries.items()] * 5:
-            runs[name].append(drain_file(folder, FILED, url, "--rate", "unlimited", binary=binary))
-            works[name].append(drain_queue(folder, url, binary))
-    for name in binaries:
-        run = median_round(runs[name])
-        work = median_round(usage for usage, _ in works[name])
-        most_calls = max(calls for _, calls in works[name])
-        most_mb = max(usage.peak_mb for usage, _ in works[name])
-        print(f"{name}: run takes {run.cpu_seconds / FILED * 1000:.4f} ms of CPU a job")
-        print(f"{name}: work takes {work.cpu_seconds / QUEUED * 1000:.4f} ms of CPU a job")
-        print(f"{name}: work makes {most_calls / QUEUED:.3f} SQS calls a job, in {most_mb:.1f} MB at most")
+    with nginx(folder) as url, ThreadPoolExecutor() as pool:
+
+        def run_once(binary: Path) -> Usage:
+            return drain_file(Path(mkdtemp(dir=folder)), FILED, url, "--rate", "unlimited", binary=binary)
+
+        def work_once(binary: Path) -> tuple[Usage, int]:
+            return drain_queue(Path(mkdtemp(dir=folder)), url, binary)
+
+        run_rounds = [list(pool.map(run_once, binaries.values())) for _ in range(5)]
+        work_rounds = [list(pool.map(work_once, binaries.values())) for _ in range(5)]
+    for place, name in enumerate(binaries):
+        runs = [pair[place] for pair in run_rounds]
+        works = [pair[place] for pair in work_rounds]
+        run_seconds = statistics.fmean(usage.cpu_seconds for usage in runs)
+        work_seconds = statistics.fmean(usage.cpu_seconds for usage, _ in works)
+        most_calls = max(calls for _, calls in works)
+        run_mb = statistics.fmean(usage.peak_mb for usage in runs)
+        work_mb = statistics.fmean(usage.peak_mb for usage, _ in works)
+        print(f"{name}: run takes {run_seconds / FILED * 1000:.4f} ms of CPU a job, in {run_mb:.1f} MB")
+        print(f"{name}: work takes {work_seconds / QUEUED * 1000:.4f} ms of CPU a job, in {work_mb:.1f} MB")
+        print(f"{name}: work makes {most_calls / QUEUED:.3f} SQS calls a job")
 
 
 def first_request(folder: Path) -> None:
