@@ -28,6 +28,8 @@ class World:
         self.tenants_arrivals: defaultdict[str, list[float]] = defaultdict(list)
         # By path and page.
         self.served: Counter[tuple[str, int]] = Counter()
+        # The paths that got a reply of over --max-body.
+        self.oversized: set[str] = set()
         self.faults: Counter[str] = Counter()
         self.aws_calls: Counter[str] = Counter()
 
@@ -65,8 +67,10 @@ def api(world: World, folder: Path) -> distant.Server:
                 time.sleep(world.draw.uniform(0, 0.4))
                 world.served[url.path, page] += 1
                 if world.chance("endless reply", 0.001):
+                    world.oversized.add(url.path)
                     self.stream(b"x" * 65536, link, pause=0)
                 elif world.chance("gzip bomb", 0.001):
+                    world.oversized.add(url.path)
                     self.reply(200, BOMB, {"Content-Encoding": "gzip"} | link)
                 else:
                     self.reply(200, b"{}", link)

@@ -100,11 +100,13 @@ def read_results(folder: Path) -> tuple[dict[int, str], dict[int, set[int]]]:
 def check_work(world: hostile.World, app: traffic.App, jobs: int, folder: Path) -> list[Check]:
     outcomes, pages = read_results(folder)
     done = [job for job, outcome in outcomes.items() if outcome == "done"]
+    wronged = [job for job in outcomes.keys() - done if f"/{job}" not in world.oversized]
     wanted = {(job, page + 1) for job in done for page in range(traffic.pages_of(job))}
     stored = {(job, page) for job in done for page in pages[job]}
     answered = [path for path, status in app.statuses.items() if status == 200]
     return [
         (outcomes.keys() == set(range(jobs)), f"results for {jobs} jobs: {dict(Counter(outcomes.values()))}"),
+        (not wronged, f"dead jobs that had no oversized reply: {sorted(wronged)}"),
         (
             bool(done) and stored == wanted and all(world.served[f"/{job}", page] for job, page in stored),
             f"done jobs stored {len(stored)} of their {len(wanted)} pages",
