@@ -231,17 +231,17 @@ fn large_jobs_get_through_a_limit_on_tokens_that_small_ones_keep_draining() {
         *level = (*level + 3000.0 * (hit.at - *at).as_secs_f64()).min(3000.0);
         *at = hit.at;
         let need = if hit.target.ends_with('5') {
-            2000.0
+            2900.0
         } else {
-            70.0
+            300.0
         };
         if need > *level {
-            return status(429).header("retry-after-ms", ((need - *level) / 3.0).ceil() + 1.0);
+            return status(429).header("retry-after-ms", ((need - *level) / 3.0).ceil());
         }
         *level -= need;
         status(200)
     });
-    Dir::of(&api, &jobs(100)).run("run jobs --rate 50/s --max-attempts 1", 0);
+    Dir::of(&api, &jobs(60)).run("run jobs --rate 50/s --max-attempts 1", 0);
 }
 
 #[test]
