@@ -9,6 +9,7 @@ use super::{promises, simulate};
 use crate::engine::connection::{Body, Pool};
 use crate::engine::limiter::{Clearance, Wish};
 use crate::model::time::{ms, secs};
+use crate::policy::limits::quota::{Quota, Unit};
 
 #[test]
 fn several_callers_get_spaced_permits_in_the_order_they_came() {
@@ -63,6 +64,34 @@ fn no_window_is_over_the_limit_wherever_a_write_stalls() {
                     tenant,
                     ..Script::default()
                 }));
+                fleet.run_file().await;
+                promises::the_limit_holds(&fleet)
+                    .and(promises::no_job_is_lost(&fleet))
+                    .unwrap();
+            });
+        }
+    }
+}
+
+#[test]
+fn no_window_is_over_a_quota_wherever_a_write_stalls() {
+    // The longer stall outlasts the block that paid for its request.
+    for (is_proxied, stall) in [
+        (false, ms(700)),
+        (false, secs(9)),
+        (true, ms(700)),
+        (true, secs(9)),
+    ] {
+        for every in 1..=12 {
+            simulate(1, async {
+                let mut fleet = Fleet::new("unlimited", 100);
+                fleet.limits.quotas.push(Quota {
+                    unit: Unit::Requests,
+                    rate: "5/2s".parse().unwrap(),
+                });
+                fleet.limits.is_proxied = is_proxied;
+                fleet.api.0.lock().stalls = Some((every, stall));
+                fleet.enqueue((0..40).map(|_| Script::default()));
                 fleet.run_file().await;
                 promises::the_limit_holds(&fleet)
                     .and(promises::no_job_is_lost(&fleet))

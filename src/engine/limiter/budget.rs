@@ -148,6 +148,17 @@ impl<P: Pace> State<P> {
         }
     }
 
+    fn balance_for_requests(&mut self) -> Option<&mut Balance> {
+        self.balance.as_mut().filter(|_| self.charges_requests)
+    }
+
+    fn written(&mut self, cost: u64, now: Time) {
+        self.pace.written(now);
+        if let Some(balance) = self.balance_for_requests() {
+            balance.spend(Amount::one(cost), now);
+        }
+    }
+
     /// How many requests this task may have open.
     fn cap(&self, now: Time) -> usize {
         self.grant
@@ -405,9 +416,10 @@ impl<P: Pace> Budget<P> {
     fn grant(self: &Arc<Self>, wish: &Wish, connection: Connection, granted_at: Time) -> Clearance {
         let budget = self.clone();
         let tenant = wish.tenant.clone();
+        let cost = wish.cost;
         let written = Notice::new(move |is_written| {
             let now = budget.now();
-            budget.count_from(tenant.as_ref(), now);
+            budget.count_from(tenant.as_ref(), cost, now);
             let is_late = budget
                 .patience
                 .is_some_and(|patience| now - granted_at > patience);
@@ -415,8 +427,8 @@ impl<P: Pace> Budget<P> {
                 budget.meter.emit(Event::SentLate);
             }
         });
-        // Other tasks' ticks and a quota's blocks do not move for a late write.
-        let can_go_stale = wish.can_ask_again && (P::SHARED || !self.settings.quotas.is_empty());
+        // Other tasks' ticks do not move for a late write.
+        let can_go_stale = wish.can_ask_again && P::SHARED;
         let use_by = self
             .patience
             .filter(|_| can_go_stale)
@@ -428,8 +440,8 @@ impl<P: Pace> Budget<P> {
     }
 
     /// A permit's request has left, or never will.
-    fn count_from(&self, tenant: Option<&Tenant>, now: Time) {
-        self.state.lock().pace.written(now);
+    fn count_from(&self, tenant: Option<&Tenant>, cost: u64, now: Time) {
+        self.state.lock().written(cost, now);
         if let Some(tenant) = tenant {
             self.tenants
                 .change(tenant, now, |entry, _| entry.account.written(now));
@@ -525,7 +537,9 @@ impl<P: Pace> Budget<P> {
         }
         state.recent_starts.push_back(now);
         if let Some(balance) = &mut state.balance {
-            balance.spend(Amount { requests: 0, cost }, now);
+            let amount = Amount { requests: 0, cost };
+            balance.take(amount);
+            balance.spend(amount, now);
         }
         Due::Now(now)
     }
@@ -536,19 +550,17 @@ impl<P: Pace> Budget<P> {
             return Due::At(blocked_until);
         }
         self.resume(state, now);
-        let out_of_quota = state.charges_requests
-            && state
-                .balance
-                .as_ref()
-                .is_some_and(|balance| !balance.covers(cost, now));
+        let out_of_quota = state
+            .balance_for_requests()
+            .is_some_and(|balance| !balance.covers(cost, now));
         if out_of_quota || state.is_at_cap(now) {
             return Due::NEVER;
         }
         if let later @ Due::At(_) = state.pace.admit(state.spacing, &state.control, now) {
             return later;
         }
-        if let Some(balance) = state.balance.as_mut().filter(|_| state.charges_requests) {
-            balance.spend(Amount::one(cost), now);
+        if let Some(balance) = state.balance_for_requests() {
+            balance.take(Amount::one(cost));
         }
         state.open += 1;
         state.pause.sent(now, blocked_until);

@@ -6,7 +6,7 @@ use super::budget::{Budget, Pace};
 use crate::engine::store::{Contended, Document, keys};
 use crate::model::time::{Due, Time, ms};
 use crate::policy::limits::demand::Demand;
-use crate::policy::limits::quota::{Ask, Balance, Ledger};
+use crate::policy::limits::quota::{Ask, Ledger};
 
 impl<P: Pace> Budget<P> {
     pub(super) async fn keep_quota(&self, closing: &CancellationToken) {
@@ -59,8 +59,7 @@ impl<P: Pace> Budget<P> {
             match &answer {
                 Ok(answer) => balance.granted(&ask, *answer, self.now()),
                 Err(error) if error.is::<Contended>() => balance.take_back(ask),
-                // The old block may have been refunded, and must not be twice. It is written off.
-                Err(_) => *balance = Balance::default(),
+                Err(_) => balance.write_off(),
             }
         }
         match answer {

@@ -9,6 +9,8 @@ use crate::policy::limits::demand::Demand;
 const RENEWED_WITH: Duration = ms(2500);
 /// A refused task asks at least this often, because others may give back what they took.
 const ASKS_EVERY: Duration = secs(2);
+/// An idle task gives back the rest of its block this long after its last request.
+const RETURNED_AFTER: Duration = ms(500);
 /// Spending this close together is recorded as one.
 const GRAIN: Duration = ms(10);
 
@@ -16,6 +18,8 @@ const GRAIN: Duration = ms(10);
 pub struct Balance {
     block: Block,
     left: Amount,
+    /// Taken by permits whose requests have not yet gone to the socket.
+    unwritten: Amount,
     spent: Vec<(Time, Amount)>,
     /// When to ask again, after a refusal.
     refused_until: Option<Time>,
@@ -51,8 +55,15 @@ impl Balance {
         demand.jobs.min(self.left.requests.min(by_cost) as usize)
     }
 
+    /// Sets `amount` aside for a permit. It cannot return to the quota until it is spent.
+    pub fn take(&mut self, amount: Amount) {
+        self.left = self.left.zip(amount, u64::saturating_sub);
+        self.unwritten = self.unwritten.zip(amount, u64::saturating_add);
+    }
+
+    /// What was taken counts from `now`.
     pub fn spend(&mut self, spent: Amount, now: Time) {
-        self.left = self.left.zip(spent, u64::saturating_sub);
+        self.unwritten = self.unwritten.zip(spent, u64::saturating_sub);
         let at = Time(now.0.next_multiple_of(GRAIN.as_nanos() as u64));
         match self.spent.last_mut() {
             Some((last, amount)) if *last == at => *amount = amount.zip(spent, u64::saturating_add),
@@ -78,8 +89,12 @@ impl Balance {
             .zip(Amount::default(), |amount, _| amount / 2)
             .zip(in_hand, u64::min);
         match self.refused_until {
-            _ if demand.jobs == 0 && self.block.amount == Amount::default() => Time::NEVER,
-            _ if demand.jobs == 0 => self.spent.last().map_or(now, |(at, _)| *at + ms(500)),
+            _ if demand.jobs == 0 && self.unwritten != Amount::default() => now + RETURNED_AFTER,
+            _ if demand.jobs == 0 && self.block.whole() == Amount::default() => Time::NEVER,
+            _ if demand.jobs == 0 => self
+                .spent
+                .last()
+                .map_or(now, |(at, _)| *at + RETURNED_AFTER),
             Some(until) if !self.covers(demand.next_cost, now) => until,
             _ if self.covers(demand.next_cost, now) && self.left.covers(half) => {
                 self.block.until - RENEWED_WITH
@@ -92,6 +107,7 @@ impl Balance {
         let mut ask = Ask {
             task: task.into(),
             old: self.block,
+            unwritten: self.unwritten,
             ..Ask::default()
         };
         if demand.jobs > 0 {
@@ -117,9 +133,18 @@ impl Balance {
     pub fn granted(&mut self, ask: &Ask, Allotment { block, retry_at }: Allotment, now: Time) {
         self.block = block;
         self.returns_at = retry_at;
-        self.left = block.amount.zip(self.total_spent(), u64::saturating_sub);
+        let taken = self.total_spent().zip(self.unwritten, u64::saturating_add);
+        self.left = block.whole().zip(taken, u64::saturating_sub);
         let is_refused = !block.amount.covers(ask.need);
         self.refused_until = is_refused.then(|| retry_at.min(now + ASKS_EVERY));
+    }
+
+    /// An ask may or may not have reached the ledger. The old block must not be refunded twice.
+    pub fn write_off(&mut self) {
+        *self = Balance {
+            unwritten: self.unwritten,
+            ..Balance::default()
+        };
     }
 
     /// `ask` certainly never reached the ledger, so its spending is still to be told.

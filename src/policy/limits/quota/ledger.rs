@@ -65,6 +65,8 @@ pub struct Ask {
     pub task: String,
     pub old: Block,
     pub spent: Vec<(Time, Amount)>,
+    /// What its permits have taken, for requests that are not yet written.
+    pub unwritten: Amount,
     /// What it goes on spending while it waits for the answer.
     pub kept: Amount,
     /// What its next job needs, and what it would like.
@@ -75,7 +77,15 @@ pub struct Ask {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Block {
     pub amount: Amount,
+    /// Held beside `amount`, for permits of earlier blocks.
+    pub unwritten: Amount,
     pub until: Time,
+}
+
+impl Block {
+    pub fn whole(self) -> Amount {
+        self.amount.zip(self.unwritten, u64::saturating_add)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -125,11 +135,13 @@ impl Ledger {
         let mut retry_at = now;
         for quota in quotas {
             let mut account = self.account(quota, headroom);
-            account.refund(ask.old.until, ask.old.amount);
+            account.refund(ask.old.until, ask.old.whole());
             ask.spent
                 .iter()
                 .for_each(|(at, amount)| account.enter(*at, *amount));
             account.returns.expire(Duration::ZERO, now);
+            // It will most likely be written at once. The new block holds it until that is known.
+            account.enter(now, ask.unwritten);
             let unit = quota.unit;
             let mut need = ask.need;
             let taken = account.returns.total() + *promised.of(unit);
@@ -147,6 +159,7 @@ impl Ledger {
                     .returns
                     .falls_below(room.saturating_add(1), Duration::ZERO),
             );
+            account.refund(now, ask.unwritten);
         }
 
         let served = granted.covers(ask.need);
@@ -157,11 +170,13 @@ impl Ledger {
         };
         let block = Block {
             amount,
+            unwritten: ask.unwritten,
             until: now + BLOCK_LASTS,
         };
-        quotas
-            .iter()
-            .for_each(|quota| self.account(quota, headroom).enter(block.until, amount));
+        quotas.iter().for_each(|quota| {
+            self.account(quota, headroom)
+                .enter(block.until, block.whole())
+        });
         if served {
             self.precedence
                 .take_if(|precedence| precedence.task == ask.task);
