@@ -1,6 +1,8 @@
 //! Standard error, written by a thread of its own, so that a reader that stalls cannot stall the batch.
 
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -13,8 +15,10 @@ use crate::model::text::plural;
 use crate::model::time::{ms, secs};
 
 const MOST_WAITING: usize = 4096;
-/// How long the exit waits for a reader.
-const PATIENCE: Duration = secs(3);
+/// How long the exit waits for a reader, who may never come back.
+const WAIT_FOR_READER: Duration = secs(3);
+/// A disk that stalls does come back, and the last lines say why the run ended.
+const WAIT_FOR_DISK: Duration = secs(60);
 
 type Chore = Box<dyn FnOnce() + Send>;
 
@@ -50,10 +54,18 @@ pub fn draw(chore: impl FnOnce() + Send + 'static) -> bool {
     CHORES.try_send(Box::new(chore)).is_ok()
 }
 
-/// Waits a little for all that has been written to be read.
+fn patience_with(stream: impl AsFd) -> Duration {
+    let file = stream.as_fd().try_clone_to_owned().map(File::from);
+    match file.and_then(|file| file.metadata()) {
+        Ok(found) if found.is_file() => WAIT_FOR_DISK,
+        _ => WAIT_FOR_READER,
+    }
+}
+
+/// Waits for all that has been written to be taken.
 pub fn flush() {
     let (done, is_done) = mpsc::channel();
-    for _ in 0..PATIENCE.as_millis() / 10 {
+    for _ in 0..patience_with(io::stderr()).as_millis() / 10 {
         let done = done.clone();
         draw(move || _ = done.send(()));
         if is_done.recv_timeout(ms(10)).is_ok() {
@@ -88,4 +100,16 @@ pub fn as_line(level: &str, message: &str) -> String {
         "{}\n",
         serde_json::json!({"timestamp": timestamp, "level": level, "message": message})
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_exit_outwaits_a_stalled_disk_but_not_a_stalled_reader() {
+        let (_reader, pipe) = io::pipe().unwrap();
+        assert!(patience_with(pipe) <= secs(3));
+        assert!(patience_with(tempfile::tempfile().unwrap()) >= secs(30));
+    }
 }
