@@ -3,7 +3,7 @@
 
 lanes=()
 logs=$(mktemp -d)
-touch "$logs/summary"
+touch "$logs/summary" "$logs/failures"
 trap 'stop_lanes; summarise_lanes; rm -rf "$logs"' EXIT
 trap 'exit 130' INT TERM HUP
 
@@ -27,6 +27,7 @@ run_lane() {
   ) >"$log" 2>&1
   status=$?
   ((status == 0)) || verdict=FAILED
+  ((status == 0)) || tail -n 60 "$log" >>"$logs/failures"
   printf '%-6s %4d s  %s\n' $verdict $((SECONDS - began)) "$1" | tee -a "$logs/summary" >>"$log"
   echo >>"$log"
   flock "$logs" cat "$log"
@@ -57,7 +58,8 @@ stop_lanes() {
   for log in "$logs"/*.log; do [[ ! -f $log ]] || cat "$log"; done
 }
 
+# A failed lane's last lines are repeated, since the other lanes' output buries them.
 summarise_lanes() {
-  cat "$logs/summary"
+  cat "$logs/failures" "$logs/summary"
   printf '%11d s  in all\n' $SECONDS
 }
