@@ -125,7 +125,8 @@ fn tokens_are_counted_against_the_cost_quota() {
         "line 5: its cost of 363",
     );
     let run = dir.run(&line, 1);
-    assert!(api.count() == 3 && api.seconds(0, 2) > 1.5);
+    assert_eq!(api.count(), 3);
+    assert!(api.seconds(0, 2) > 1.5);
     assert!(!run.err().contains("no job has a cost"));
 }
 
@@ -146,7 +147,8 @@ fn the_proxy_counts_each_calls_tokens() {
             .out(),
         "more than the whole --cost-quota",
     );
-    assert!(api.count() == 3 && api.seconds(0, 2) > 1.5);
+    assert_eq!(api.count(), 3);
+    assert!(api.seconds(0, 2) > 1.5);
 }
 
 #[test]

@@ -28,10 +28,17 @@ fn status_follows_a_batch_from_no_workers_to_idle() {
         dir.run("status", 0).out().contains("tasks would fill it")
     });
     assert_fields(
-        &look(&dir, "--deadline 1h"),
-        json!({"tasks": 1, "slots": 2, "limit_per_second": 50.0, "meets_deadline": true}),
+        &look(&dir, ""),
+        json!({"tasks": 1, "slots": 2, "limit_per_second": 50.0}),
     );
-    assert_has(&dir.run("status --deadline 1s", 0).out(), "will be missed");
+    eventually("an ETA", || {
+        look(&dir, "--deadline 1h")["meets_deadline"] == true
+    });
+    eventually("a missed deadline", || {
+        dir.run("status --deadline 1s", 0)
+            .out()
+            .contains("will be missed")
+    });
     eventually("the totals", || {
         look(&dir, "")["done"] == 50 && look(&dir, "--batch b")["done"] == 49
     });

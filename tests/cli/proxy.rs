@@ -372,7 +372,7 @@ fn a_job_may_make_more_calls_at_once_than_fit_in_the_wait() {
 urls = [os.environ['DRAINER_PROXY_URL'] + '/a'] * 30
 list(concurrent.futures.ThreadPoolExecutor(30).map(urllib.request.urlopen, urls))";
     dir.write("call.py", all_at_once);
-    dir.run("run jobs --rate 5/s --proxy-wait 2s", 0);
+    dir.run("run jobs --rate 4/s --proxy-wait 5s", 0);
     assert_eq!(api.count(), 30);
 }
 

@@ -21,7 +21,7 @@ fn hits_of(api: &Api, name: &str) -> Vec<Hit> {
 }
 
 fn seconds(hits: &[Hit]) -> f64 {
-    (hits[hits.len() - 1].at - hits[0].at).as_secs_f64()
+    hits[hits.len() - 1].seconds_since(&hits[0])
 }
 
 #[test]

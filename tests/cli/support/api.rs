@@ -1,7 +1,7 @@
 //! A server that answers as a test tells it to, and keeps what it was asked.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio_rustls::TlsAcceptor;
 
 use super::front::Tls;
+use super::stalls::STALLS;
 use super::{RUNTIME, Value, eventually};
 
 #[derive(Clone, Debug)]
@@ -34,6 +35,11 @@ impl Hit {
         self.headers
             .get(name)
             .map_or("", |value| str::from_utf8(value.as_bytes()).unwrap())
+    }
+
+    /// The most seconds that can have passed between the sending of `earlier` and of this one.
+    pub fn seconds_since(&self, earlier: &Hit) -> f64 {
+        (self.at - STALLS.sent_after(earlier.at)).as_secs_f64()
     }
 
     /// The name of an AWS call.
@@ -157,6 +163,7 @@ impl Api {
         tls: Option<TlsAcceptor>,
         answer: impl Fn(&Hit) -> Reply + Send + Sync + 'static,
     ) -> Api {
+        LazyLock::force(&STALLS);
         let listener = RUNTIME
             .block_on(tokio::net::TcpListener::bind(address))
             .unwrap();
@@ -249,21 +256,21 @@ impl Api {
         eventually(&format!("request {count}"), || self.count() >= count);
     }
 
-    /// The most requests that arrived within one second.
+    /// The most requests that were surely sent within one second.
     pub fn busiest_second(&self) -> usize {
         let hits = self.hits();
         let from = |first: &Hit| {
             hits[first.index..]
                 .iter()
-                .filter(|hit| hit.at.saturating_duration_since(first.at).as_secs() < 1)
+                .filter(|hit| hit.seconds_since(first) < 1.0)
                 .count()
         };
         hits.iter().map(from).max().unwrap_or(0)
     }
 
-    /// Seconds from one request to another. Tests put only lower bounds on it, which a busy machine cannot break.
+    /// Seconds from one request to another. Tests put only lower bounds on it.
     pub fn seconds(&self, from: usize, to: usize) -> f64 {
         let hits = self.hits();
-        (hits[to].at - hits[from].at).as_secs_f64()
+        hits[to].seconds_since(&hits[from])
     }
 }

@@ -4,6 +4,7 @@ mod ecs;
 mod emulator;
 pub mod front;
 mod process;
+mod stalls;
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
