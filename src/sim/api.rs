@@ -15,7 +15,7 @@ use crate::engine::sink::Sink;
 use crate::http::requests::Bulk;
 use crate::model::record::Record;
 use crate::model::tenant::Tenant;
-use crate::model::time::ms;
+use crate::model::time::{ms, secs};
 
 /// In place of a status: the connection closes.
 pub const NO_REPLY: u16 = 0;
@@ -32,6 +32,37 @@ pub struct Script {
     pub is_urgent: bool,
     /// It is of a batch that may be cancelled.
     pub is_unwanted: bool,
+    /// What it takes from the API's bucket, if there is one.
+    pub tokens: u32,
+}
+
+/// A limit on tokens that drainer has not been told of. It fills in a second.
+pub struct Bucket {
+    size: u32,
+    /// The waits that it names are rounded up to this.
+    grain: Duration,
+    full_at: Instant,
+}
+
+impl Bucket {
+    pub fn new(size: u32, grain: Duration) -> Bucket {
+        Bucket {
+            size,
+            grain,
+            full_at: Instant::now(),
+        }
+    }
+
+    /// If it holds too few, takes none and returns when it will hold enough.
+    fn take(&mut self, tokens: u32, now: Instant) -> Option<Duration> {
+        let full_at = self.full_at.max(now) + secs(1) * tokens / self.size;
+        let wait = full_at - (now + secs(1));
+        if wait.is_zero() {
+            self.full_at = full_at;
+            return None;
+        }
+        Some(self.grain * wait.div_duration_f64(self.grain).ceil() as u32)
+    }
 }
 
 pub fn tenant(number: usize) -> Tenant {
@@ -83,6 +114,7 @@ pub struct Books {
     /// Every so many requests, one stalls for this long between its permit and its write.
     pub stalls: Option<(usize, Duration)>,
     writes: usize,
+    pub bucket: Option<Bucket>,
     pub last_unwanted: Option<Instant>,
     pub arrivals: Vec<Instant>,
     pub accounts: BTreeMap<usize, Account>,
@@ -235,7 +267,12 @@ impl Books {
             account.most_open = account.most_open.max(account.open);
             account.refusal
         });
+        let refill = self
+            .bucket
+            .as_mut()
+            .and_then(|bucket| bucket.take(script.tokens, now));
         let status = match (spell, of_tenant.or(script.refusal.filter(|_| is_last))) {
+            _ if refill.is_some() => 429,
             (Some(spell), _) => spell.status,
             (_, Some(status)) => status,
             _ if script.failures > 0 => {
@@ -248,7 +285,7 @@ impl Books {
         let retry_after = match spell.filter(|spell| spell.share == 1.0) {
             _ if status != 429 => None,
             Some(storm) => fastrand::bool().then(|| storm.during.end - now),
-            None => Some(ms(1000)),
+            None => refill.or(Some(ms(1000))),
         };
         Served {
             status: if status == 429 && self.blames_jobs_for_throttles {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::api::{NO_REPLY, Network, Script};
+use super::api::{Bucket, NO_REPLY, Network, Script};
 use super::fleet::Fleet;
 use super::promises::{self, Verdict, share_used};
 use super::simulate;
@@ -172,6 +172,58 @@ fn a_job_that_is_always_throttled_pauses_the_others_twice_and_dies() {
         promises::good_jobs_are_done(&fleet, secs(24)).unwrap();
         assert_eq!(dead(&fleet), 1);
     });
+}
+
+#[test]
+fn a_distant_job_that_is_always_throttled_pauses_the_others_twice_too() {
+    for is_proxied in [false, true] {
+        simulate(1, async {
+            let mut fleet = Fleet::new("30/s", 100);
+            fleet.limits.is_proxied = is_proxied;
+            fleet.api.0.lock().network.round_trip = ms(100);
+            fleet.enqueue(quick(20).chain(bad(1, 429)).chain(quick(580)));
+            fleet.run_file().await;
+            let arrivals = fleet.api.0.lock().arrivals[..600].to_vec();
+            let pauses = arrivals
+                .windows(2)
+                .filter(|pair| pair[1] - pair[0] >= secs(1));
+            assert_eq!((pauses.count(), dead(&fleet)), (2, 1));
+        });
+    }
+}
+
+#[test]
+fn large_jobs_get_through_a_limit_on_tokens_at_any_distance() {
+    for seed in 0..120 {
+        simulate(seed, async {
+            let (rate, small) =
+                fastrand::choice([("200/s", 30), ("50/s", 100), ("50/s", 300)]).unwrap();
+            let mut fleet = Fleet::new(rate, 100);
+            fleet.settings.max_attempts = 1;
+            fleet.limits.is_proxied = fastrand::bool();
+            let grain = fastrand::choice([ms(1), secs(1)]).unwrap();
+            fleet.api.0.lock().bucket = Some(Bucket::new(3000, grain));
+            fleet.api.0.lock().network = Network::drawn();
+            let tenant = fastrand::bool().then_some(0);
+            let duration = fastrand::choice([ms(50), secs(2)]).unwrap();
+            fleet.enqueue((0..12_000 / small).map(|_| Script {
+                duration,
+                tenant,
+                tokens: if fastrand::u32(..3000) < small {
+                    fastrand::u32(1000..=3000)
+                } else {
+                    small
+                },
+                ..Script::default()
+            }));
+            fleet.run_file().await;
+            assert_eq!(
+                promises::good_jobs_are_done(&fleet, secs(60)),
+                Ok(()),
+                "seed {seed}"
+            );
+        });
+    }
 }
 
 #[test]

@@ -149,8 +149,8 @@ pub enum Onward {
     Leaves(Departure),
     /// Its attempt goes on with another request.
     AtOnce(Held),
-    /// After a pause it goes first, or after another.
-    First(Held),
+    /// After a pause it goes before the jobs that were not throttled, or after one of them.
+    Ahead(Held),
     Second(Held),
     Retry {
         job: Held,

@@ -242,7 +242,8 @@ impl Judging {
             .judge
             .throttled(&heard.ticket, history, advice, cause, now)
         {
-            Throttle::GoesFirst => Onward::First,
+            Throttle::GoesFirst => Onward::AtOnce,
+            Throttle::GoesAhead => Onward::Ahead,
             Throttle::GoesSecond => Onward::Second,
             Throttle::Own => {
                 self.meter.emit(Event::Throttled {

@@ -231,7 +231,7 @@ impl Gateway {
         {
             until = until.max(own);
         }
-        until = until.max(self.proxy.door.next_probe(&call.tenant));
+        until = until.max(self.proxy.door.next_send(&call.tenant));
         call.tell_job(|calls| calls.throttled = self.proxy.door.throttle(&call.tenant));
         Refusal::later(StatusCode::TOO_MANY_REQUESTS, cause, until - now)
     }
@@ -332,13 +332,12 @@ impl Gateway {
                 progress.throttle = Some(throttle);
                 match throttle {
                     Throttle::Own => call.note(Some(Failure::of_own_throttle(&cause))),
-                    Throttle::GoesFirst | Throttle::GoesSecond => {
-                        permit.answered(Signal::Throttled {
+                    Throttle::GoesFirst | Throttle::GoesAhead | Throttle::GoesSecond => permit
+                        .answered(Signal::Throttled {
                             advice,
                             cause: &cause,
                             job: call.about(),
-                        })
-                    }
+                        }),
                 }
                 throttle != Throttle::Own
             }

@@ -74,8 +74,8 @@ impl Door {
         self.state.lock().scopes.api().trouble().map(Blocker::from)
     }
 
-    pub fn next_probe(&self, owner: &Owner) -> Time {
-        self.state.lock().scopes.next_probe(owner, self.clock.now())
+    pub fn next_send(&self, owner: &Owner) -> Time {
+        self.state.lock().scopes.next_send(owner, self.clock.now())
     }
 
     /// What the API said, if it has throttled `owner` and nothing has passed since.
@@ -99,7 +99,8 @@ impl Door {
         let line = state.lines.entry(owner.clone()).or_default();
         line.calls += 1;
         match throttle {
-            Some(Throttle::GoesFirst) => _ = line.first.get_or_insert(number),
+            Some(Throttle::GoesFirst) => line.first = Some(number),
+            Some(Throttle::GoesAhead) => _ = line.first.get_or_insert(number),
             Some(Throttle::GoesSecond) => _ = line.second.get_or_insert(number),
             Some(Throttle::Own) | None => {}
         }
@@ -134,10 +135,10 @@ impl Door {
     ) -> T {
         let scopes = &mut self.state.lock().scopes;
         let now = self.clock.now();
-        let before = scopes.next_probe(owner, now);
+        let before = scopes.next_send(owner, now);
         let outcome = tell(scopes, now);
         meter.announce(scopes.take_changes());
-        if scopes.next_probe(owner, now) != before {
+        if scopes.next_send(owner, now) != before {
             self.changed.notify_waiters();
         }
         outcome
@@ -176,7 +177,7 @@ impl Place<'_> {
             let opens_at = if gives_way {
                 Time::NEVER
             } else {
-                self.door.next_probe(self.owner)
+                self.door.next_send(self.owner)
             };
             if (opens_at <= clock.now()) == is_open {
                 return;

@@ -686,8 +686,8 @@ mod tests {
         );
         // In a storm, each is refused.
         assert_eq!(
-            [1, 1, 0].map(|job| court.throttle(job, 1)),
-            [GoesFirst, GoesSecond, GoesSecond]
+            [1, 1, 0, 0].map(|job| court.throttle(job, 1)),
+            [GoesFirst, GoesSecond, GoesFirst, GoesSecond]
         );
         court.pass(2..3);
         assert_eq!(court.throttle(0, 1), Own);

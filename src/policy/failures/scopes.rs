@@ -1,6 +1,7 @@
 //! What has been seen of the whole API, and of each tenant. A worker's jobs and a proxy's calls are seen alike.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use super::breaker::{Breaker, Mark, Outage, Seq, Trouble};
@@ -9,7 +10,7 @@ use super::health::Health;
 use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::tenant::{Owner, Tenant};
-use crate::model::time::{Time, secs};
+use crate::model::time::{Time, ms, secs};
 
 /// A key that has worked, or that many tenants may share, is refused only once it has failed for this long.
 const KEY_FAILS_FOR: Duration = secs(15);
@@ -17,6 +18,8 @@ const KEY_FAILS_FOR: Duration = secs(15);
 const KEY_REPEATS: u32 = 2;
 /// How long before a probe the jobs to draw it from are fetched.
 const FETCHING_TAKES: Duration = secs(3);
+/// A throttled job that goes first goes alone for twice as long as the throttle took to come, within these bounds.
+const ALONE_FOR: Range<Duration> = ms(50)..secs(1);
 /// Past this many tenants, those that have been quiet for this long are forgotten.
 const MOST_TENANTS: usize = 10_000;
 pub const FORGOTTEN_AFTER: Duration = secs(1200);
@@ -30,15 +33,17 @@ pub struct Ticket {
     is_first_try: bool,
     /// Whether it is a control or a probe.
     pub is_drawn: bool,
-    /// Set for the first request after a pause, to the wait that the API had asked for.
-    after_pause: Option<Duration>,
+    /// Set for the first request after a pause.
+    after_pause: Option<Pause>,
 }
 
 /// What follows a throttle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Throttle {
-    /// Everyone pauses, and then this job goes first, so that smaller ones cannot crowd it out.
+    /// Everyone pauses, and then this job goes first, because the API has said when there is room for it.
     GoesFirst,
+    /// Everyone pauses, and then the throttled jobs go before the rest, so that smaller ones cannot crowd them out.
+    GoesAhead,
     /// Everyone pauses, and then another goes first, to show whether only this one is refused.
     GoesSecond,
     /// Nobody pauses, and the job has failed.
@@ -59,6 +64,14 @@ struct Throttled {
     wait: Duration,
 }
 
+/// The throttle that began a pause.
+#[derive(Clone, Copy, Debug)]
+struct Pause {
+    /// The wait that it named, unless later requests may have used the room that this was to make.
+    wait: Option<Duration>,
+    alone_for: Duration,
+}
+
 #[derive(Default)]
 pub struct Scope {
     pub breaker: Breaker,
@@ -69,8 +82,11 @@ pub struct Scope {
     pub forbidden_at: Time,
     pub recovered_at: Time,
     throttled: Option<Throttled>,
-    /// From a throttle until the next request, the longest wait that the API has asked for.
-    pause: Option<Duration>,
+    /// Set from a throttle until the next request.
+    pause: Option<Pause>,
+    latest: Seq,
+    /// Until then the latest request goes alone, unless it is answered.
+    pub alone_until: Time,
     /// The latest failure or throttle, in the API's own words.
     pub said: String,
     has_tenants: bool,
@@ -187,14 +203,13 @@ impl Scopes {
     }
 
     /// No request of `owner` is sent before this.
-    pub fn next_probe(&self, owner: &Owner, now: Time) -> Time {
+    pub fn next_send(&self, owner: &Owner, now: Time) -> Time {
         let outages = [self.outage(&None, now), self.outage(owner, now)];
         outages
             .into_iter()
             .flatten()
             .map(|outage| outage.next_probe)
-            .max()
-            .unwrap_or_default()
+            .fold(self.of(owner).alone_until, Time::max)
     }
 
     /// While the whole API is down, no tenant can learn from controls whether it is down too.
@@ -225,7 +240,11 @@ impl Scopes {
         let seq = self.next_seq;
         let own = self.own(owner);
         own.sent_at = now;
+        own.latest = seq;
         let after_pause = own.pause.take();
+        if let Some(pause) = after_pause.filter(|_| history.throttled_at.is_some()) {
+            own.alone_until = now + pause.alone_for;
+        }
         // While one breaker is open, a failure says nothing new of the other's scope.
         let is_own_open = own.breaker.outage().is_some();
         if is_own_open || self.api.breaker.outage().is_none() {
@@ -305,8 +324,7 @@ impl Scopes {
         });
     }
 
-    /// A throttle is a job's own only if it came again when everyone had waited and the job went first,
-    /// and now comes straight after a request that was let through.
+    /// A throttle is a job's own only if other jobs pass, and it came again when the API had had the wait that it named.
     pub fn throttled(
         &mut self,
         ticket: &Ticket,
@@ -316,13 +334,31 @@ impl Scopes {
         now: Time,
     ) -> Throttle {
         let own = self.own(&ticket.owner);
+        let wait = advice.unwrap_or_default();
+        let waited = ticket.after_pause.and_then(|pause| pause.wait);
+        // A shorter wait than before shows that the API is making room for it.
+        let is_in_vain =
+            history.throttled_at.is_some() && waited.is_some_and(|waited| wait >= waited);
+        let throttled_since = *history.throttled_at.get_or_insert(ticket.sent_at);
+        if is_in_vain {
+            history.begin(Fault::Throttled, throttled_since);
+        }
         let is_among_throttles = ticket.after_pause.is_some() || own.pause.is_some();
-        if history.fault == Some(Fault::Throttled) && !is_among_throttles {
+        if (is_in_vain && own.has_passed_since(throttled_since))
+            || (history.fault == Some(Fault::Throttled) && !is_among_throttles)
+        {
             return Throttle::Own;
         }
 
-        let wait = advice.unwrap_or_default();
-        own.pause = own.pause.max(Some(wait));
+        let alone_for = (2 * (now - ticket.sent_at)).max(ALONE_FOR.start);
+        // The others cannot stand still for a slow throttle, so its wait is taken as it is.
+        let is_slow = alone_for > ALONE_FOR.end;
+        let is_current =
+            !is_in_vain && own.pause.is_none() && (ticket.seq == own.latest || is_slow);
+        own.pause.get_or_insert(Pause {
+            wait: is_current.then_some(wait),
+            alone_for: if is_slow { Duration::ZERO } else { alone_for },
+        });
         own.throttled = Some(Throttled {
             since: own.throttled_since().unwrap_or(now),
             at: now,
@@ -331,13 +367,11 @@ impl Scopes {
         said.clone_into(&mut own.said);
         self.said_nothing(ticket, now);
 
-        // A shorter wait than before shows that the API is making room for it.
-        let is_in_vain = ticket.after_pause.is_some_and(|before| wait >= before);
-        if history.throttled_at.replace(now).is_some() && is_in_vain {
-            history.begin(Fault::Throttled, ticket.sent_at);
-            return Throttle::GoesSecond;
+        match () {
+            () if is_in_vain => Throttle::GoesSecond,
+            () if is_current => Throttle::GoesFirst,
+            () => Throttle::GoesAhead,
         }
-        Throttle::GoesFirst
     }
 
     fn own(&mut self, owner: &Owner) -> &mut Scope {
@@ -353,6 +387,9 @@ impl Scopes {
             let scope = self.own(owner);
             let was_open = scope.breaker.outage().is_some();
             tell(scope);
+            if scope.latest == ticket.seq {
+                scope.alone_until = Time(0);
+            }
             if scope.breaker.outage().is_some() != was_open {
                 let cause = (!was_open).then(|| scope.said.clone());
                 self.changes.push(Change {

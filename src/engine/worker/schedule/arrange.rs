@@ -74,7 +74,8 @@ impl Scheduler {
         }
 
         let demand = lane.demand(slots, most);
-        let startable = if may_start {
+        let alone_until = Some(scope.alone_until).filter(|until| *until > now);
+        let startable = if may_start && alone_until.is_none() {
             demand.jobs.min(leave.now)
         } else {
             0
@@ -123,6 +124,7 @@ impl Scheduler {
         let alarm = probe
             .into_iter()
             .chain(leave_changes)
+            .chain(alone_until)
             .fold(lane.next_retry().min(gathering_ends), Time::min);
         self.lanes.update(owner, load, alarm);
     }

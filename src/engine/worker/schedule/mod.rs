@@ -213,7 +213,7 @@ impl Scheduler {
         match onward {
             Onward::Leaves(departure) => self.departures.waiting.push_back(departure),
             Onward::AtOnce(job) => self.lanes.touch(job.owner()).ahead.push_front(job),
-            Onward::First(job) => self.lanes.touch(job.owner()).ahead.push_back(job, now),
+            Onward::Ahead(job) => self.lanes.touch(job.owner()).ahead.push_back(job, now),
             Onward::Second(job) => self.lanes.touch(job.owner()).send_second(job, now),
             Onward::Retry { job, due } => {
                 let going_round = self.lanes.going_round(job.owner());
@@ -457,13 +457,13 @@ impl Scheduler {
 
     /// Makes the calls that are due. Returns when a lane, a probe or another call next is.
     pub fn call(&mut self, holds_jobs: bool, judge: &Judge<Failed>, now: Time) -> Time {
-        let probe = Some(judge.scopes().next_probe(&None, now)).filter(|probe| *probe > now);
+        let send = Some(judge.scopes().next_send(&None, now)).filter(|send| *send > now);
         let sweep = Some(self.next_sweep).filter(|_| self.lanes.count() > 1);
         let next = self
             .lanes
             .next_alarm()
             .min(self.cancellations.call(holds_jobs, now));
-        probe.into_iter().chain(sweep).fold(next, Time::min)
+        send.into_iter().chain(sweep).fold(next, Time::min)
     }
 
     /// Dropping the future takes nothing, and loses nothing.
