@@ -140,6 +140,12 @@ fn a_wrong_pointer_stops_the_run_unless_it_has_been_right_before() {
     assert_has(&run.err(), "no array at --bulk-reply /reslts");
     assert_has(&run.err(), "hint: point --bulk-reply");
     assert_eq!(api.count(), 1);
+    dir.write(
+        "jobs",
+        records(30).replace(r#""url""#, r#""tenant": "acme", "url""#),
+    );
+    dir.run(&format!("run jobs {mistyped} --rate 1/s --fresh"), 3);
+    assert_eq!(api.count(), 2);
 
     let api = Api::start(|hit| match hit.index {
         1 => status(200).body("{}"),

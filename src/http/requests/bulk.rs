@@ -15,6 +15,7 @@ use crate::model::pointer::Pointer;
 use crate::model::secrets::Secrets;
 use crate::model::text::{plural, with_reply};
 use crate::policy::bulk::Piece;
+use crate::policy::failures::remedy::NO_ARRAY;
 use crate::policy::replies::meaning::Meaning;
 
 const JOBS: &str = r#""{jobs}""#;
@@ -179,7 +180,7 @@ impl Bulk {
                 unsure("the reply is too long to read; raise --max-body, or lower --bulk")
             }
             (None, Some(place), _) if exchange.meaning == Meaning::Done => unsure(&with_reply(
-                &format!("the reply has no array at --bulk-reply {place}"),
+                &format!("the reply has {NO_ARRAY} {place}"),
                 exchange.output.body.as_deref().unwrap_or_default(),
             )),
             (

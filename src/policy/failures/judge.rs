@@ -10,7 +10,7 @@ use crate::model::history::History;
 use crate::model::tenant::{Owner, Tenant};
 use crate::model::time::{Time, secs};
 use crate::policy::failures::breaker::STREAK;
-use crate::policy::failures::remedy::remedy;
+use crate::policy::failures::remedy::dooms_the_batch;
 
 /// How long a failure stays parked for each [`Prospect`].
 const WAIT_FOR_REPLY: Duration = secs(30);
@@ -244,9 +244,9 @@ impl<T> Judge<T> {
         let Failure { fault, cause, .. } = &case.failure;
         let has_lasted =
             self.failing_for(&case.history, now) >= ALIKE_FOR && case.history.failures > 1;
-        // One tenant's host says nothing of the others'.
+
         let is_set_up_wrong =
-            case.ticket.owner.is_none() && remedy(said).is_some() && !self.is_overdue(case, now);
+            dooms_the_batch(said, case.ticket.owner.is_some()) && !self.is_overdue(case, now);
         // A refused key has its own rule, and a rule of the user's says that the reply was expected.
         let is_no_typo = fault.is_denial() || *fault == Fault::Hopeless;
         self.alike.take_if(|alike| {
