@@ -165,4 +165,15 @@ mod tests {
             .unwrap();
         assert_eq!(socket.inner().peer_addr().unwrap(), second);
     }
+
+    #[tokio::test]
+    async fn the_kernel_is_told_to_give_up_on_a_silent_peer() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let uri = format!("http://{}", listener.local_addr().unwrap());
+        let dialed = tcp_connector(GaiResolver::new()).oneshot(uri.parse().unwrap());
+        let stream = dialed.await.unwrap();
+        let socket = socket2::SockRef::from(stream.inner());
+        assert_eq!(socket.tcp_user_timeout().unwrap(), Some(secs(30)));
+        assert!(socket.keepalive().unwrap());
+    }
 }

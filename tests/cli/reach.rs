@@ -126,6 +126,18 @@ fn a_proxy_that_wants_a_login_is_named_at_once() {
 }
 
 #[test]
+fn a_socks_proxy_is_named_at_once() {
+    let dir = Dir::of(&Api::ok(), &jobs(1)).with("ALL_PROXY", "socks5h://127.0.0.1:1");
+    for scheme in ["http", "https"] {
+        let run = dir.run(
+            &format!("run jobs --fresh --base-url {scheme}://localhost:1"),
+            3,
+        );
+        assert_has(&run.err(), "hint: the environment names a SOCKS proxy");
+    }
+}
+
+#[test]
 fn each_tenant_has_its_own_host_and_a_key_from_a_command() {
     let echo = |hit: &Hit| status(200).body(hit.header("x-key"));
     let hosts = [("north", Api::start(echo)), ("south", Api::start(echo))];
