@@ -27,7 +27,7 @@ pub(super) struct Entry {
 
 #[derive(Default)]
 pub(super) struct State {
-    pub(super) entries: BTreeMap<Tenant, Entry>,
+    pub(super) entries: BTreeMap<Tenant, Box<Entry>>,
     /// Nothing is sent until it has been read.
     pub(super) board: Option<Board>,
     /// An earlier process may have sent for any tenant until then.
@@ -199,14 +199,14 @@ impl Tenants {
                 Some(board) => account.obey(tenant, board),
                 None => self.board_is_due.notify_one(),
             }
-            Entry {
+            Box::new(Entry {
                 account,
                 expected: 0,
                 callers: 0,
                 admitted: 0,
                 in_order: Arc::default(),
                 renewal: Time::NEVER,
-            }
+            })
         });
         let outcome = change(entry, board.is_some());
         entry.account.jobs = entry.expected.max(entry.callers);

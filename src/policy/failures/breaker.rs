@@ -86,6 +86,10 @@ impl Breaker {
         {
             self.marks.pop_first();
         }
+        // An emptied map keeps its node, and there is a breaker for each of thousands of tenants.
+        if self.marks.is_empty() {
+            self.marks = BTreeMap::new();
+        }
         self.repeats = 0;
         if let Some(streak) = self.streak.take_if(|streak| streak.first < seq) {
             self.past = streak.first..seq;

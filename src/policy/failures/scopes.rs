@@ -154,7 +154,8 @@ impl Scope {
 
 pub struct Scopes {
     api: Scope,
-    tenants: BTreeMap<Tenant, Scope>,
+    /// Boxed, because a map's nodes are half empty.
+    tenants: BTreeMap<Tenant, Box<Scope>>,
     /// Stands for a tenant of which nothing is known.
     unknown: Scope,
     sweeps_at: usize,
@@ -183,7 +184,7 @@ impl Scopes {
     /// A job with no tenant has only the whole API's.
     pub fn of(&self, owner: &Owner) -> &Scope {
         owner.as_ref().map_or(&self.api, |tenant| {
-            self.tenants.get(tenant).unwrap_or(&self.unknown)
+            self.tenants.get(tenant).map_or(&self.unknown, Box::as_ref)
         })
     }
 
