@@ -16,7 +16,7 @@ pub struct History {
     pub failed_at: Option<Time>,
     /// How often it was judged to be at fault when it failed with `fault`.
     pub strikes: u32,
-    /// Cleared by any other reply.
+    /// When its present throttles began. Any other reply clears it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub throttled_at: Option<Time>,
     /// How it last failed.

@@ -694,6 +694,23 @@ mod tests {
     }
 
     #[test]
+    fn a_success_just_before_a_storm_does_not_make_its_throttles_a_jobs_own() {
+        use Throttle::{GoesAhead, GoesFirst, GoesSecond, Own};
+        let mut court = Court::new(false);
+        let overtaken = court.send(0);
+        court.pass(1..2);
+        let history = &mut court.histories[0];
+        let first = court
+            .judge
+            .throttled(&overtaken, history, None, "no", court.now);
+        assert_eq!(first, GoesAhead);
+        assert_eq!(
+            [0; 6].map(|job| court.throttle(job, 1)),
+            [GoesFirst, Own, GoesFirst, GoesSecond, GoesFirst, GoesSecond]
+        );
+    }
+
+    #[test]
     fn a_fault_in_the_set_up_stops_a_run_though_another_failure_came_first() {
         let mut court = Court::new(true);
         let said = "received fatal alert: CertificateRequired";

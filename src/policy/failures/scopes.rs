@@ -34,7 +34,7 @@ pub struct Ticket {
     /// Whether it is a control or a probe.
     pub is_drawn: bool,
     /// Set for the first request after a pause.
-    after_pause: Option<Pause>,
+    after_pause: Option<PauseCause>,
 }
 
 /// What follows a throttle.
@@ -66,7 +66,7 @@ struct Throttled {
 
 /// The throttle that began a pause.
 #[derive(Clone, Copy, Debug)]
-struct Pause {
+struct PauseCause {
     /// The wait that it named, unless later requests may have used the room that this was to make.
     wait: Option<Duration>,
     alone_for: Duration,
@@ -83,7 +83,7 @@ pub struct Scope {
     pub recovered_at: Time,
     throttled: Option<Throttled>,
     /// Set from a throttle until the next request.
-    pause: Option<Pause>,
+    pause: Option<PauseCause>,
     latest: Seq,
     /// Until then the latest request goes alone, unless it is answered.
     pub alone_until: Time,
@@ -325,7 +325,7 @@ impl Scopes {
         });
     }
 
-    /// A throttle is a job's own only if other jobs pass, and it came again when the API had had the wait that it named.
+    /// A throttle is a job's own only if it came again after the wait that the API named, and other jobs pass.
     pub fn throttled(
         &mut self,
         ticket: &Ticket,
@@ -335,28 +335,26 @@ impl Scopes {
         now: Time,
     ) -> Throttle {
         let own = self.own(&ticket.owner);
+        let is_among_throttles = ticket.after_pause.is_some() || own.pause.is_some();
+        let is_suspect = history.fault == Some(Fault::Throttled);
+        if is_suspect && !is_among_throttles {
+            return Throttle::Own;
+        }
+
         let wait = advice.unwrap_or_default();
         let waited = ticket.after_pause.and_then(|pause| pause.wait);
         // A shorter wait than before shows that the API is making room for it.
         let is_in_vain =
             history.throttled_at.is_some() && waited.is_some_and(|waited| wait >= waited);
-        let throttled_since = *history.throttled_at.get_or_insert(ticket.sent_at);
-        if is_in_vain {
-            history.begin(Fault::Throttled, throttled_since);
-        }
-        let is_among_throttles = ticket.after_pause.is_some() || own.pause.is_some();
-        if (is_in_vain && own.has_passed_since(throttled_since))
-            || (history.fault == Some(Fault::Throttled) && !is_among_throttles)
-        {
-            return Throttle::Own;
-        }
+        let have_others_passed =
+            own.has_passed_since(*history.throttled_at.get_or_insert(ticket.sent_at));
 
         let alone_for = (2 * (now - ticket.sent_at)).max(ALONE_FOR.start);
         // The others cannot stand still for a slow throttle, so its wait is taken as it is.
         let is_slow = alone_for > ALONE_FOR.end;
         let is_current =
             !is_in_vain && own.pause.is_none() && (ticket.seq == own.latest || is_slow);
-        own.pause.get_or_insert(Pause {
+        own.pause.get_or_insert(PauseCause {
             wait: is_current.then_some(wait),
             alone_for: if is_slow { Duration::ZERO } else { alone_for },
         });
@@ -368,7 +366,12 @@ impl Scopes {
         said.clone_into(&mut own.said);
         self.said_nothing(ticket, now);
 
+        if is_in_vain {
+            history.begin(Fault::Throttled, ticket.sent_at);
+        }
         match () {
+            // Only once, since a storm may have begun after they passed.
+            () if is_in_vain && have_others_passed && !is_suspect => Throttle::Own,
             () if is_in_vain => Throttle::GoesSecond,
             () if is_current => Throttle::GoesFirst,
             () => Throttle::GoesAhead,
