@@ -147,7 +147,7 @@ impl Ended {
 /// Where a job goes after a reply.
 pub enum Onward {
     Leaves(Departure),
-    /// Its attempt goes on with another request.
+    /// It is its lane's next: its attempt goes on with another request, or the API has said when there is room for it.
     AtOnce(Held),
     /// After a pause it goes before the jobs that were not throttled, or after one of them.
     Ahead(Held),

@@ -330,16 +330,17 @@ impl Gateway {
             (_, Verdict::Throttled { advice, cause }) => {
                 let throttle = sent.throttled(&mut progress.history, advice, &cause);
                 progress.throttle = Some(throttle);
-                match throttle {
-                    Throttle::Own => call.note(Some(Failure::of_own_throttle(&cause))),
-                    Throttle::GoesFirst | Throttle::GoesAhead | Throttle::GoesSecond => permit
-                        .answered(Signal::Throttled {
-                            advice,
-                            cause: &cause,
-                            job: call.about(),
-                        }),
+                let is_own = throttle == Throttle::Own;
+                if is_own {
+                    call.note(Some(Failure::of_own_throttle(&cause)));
+                } else {
+                    permit.answered(Signal::Throttled {
+                        advice,
+                        cause: &cause,
+                        job: call.about(),
+                    });
                 }
-                throttle != Throttle::Own
+                !is_own
             }
             (_, Verdict::Failed(failure)) if meaning != Meaning::Redirect => {
                 call.failed(failure, sent);

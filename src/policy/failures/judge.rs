@@ -244,7 +244,6 @@ impl<T> Judge<T> {
         let Failure { fault, cause, .. } = &case.failure;
         let has_lasted =
             self.failing_for(&case.history, now) >= ALIKE_FOR && case.history.failures > 1;
-
         let is_set_up_wrong =
             dooms_the_batch(said, case.ticket.owner.is_some()) && !self.is_overdue(case, now);
         // A refused key has its own rule, and a rule of the user's says that the reply was expected.

@@ -346,8 +346,8 @@ impl Scopes {
         // A shorter wait than before shows that the API is making room for it.
         let is_in_vain =
             history.throttled_at.is_some() && waited.is_some_and(|waited| wait >= waited);
-        let have_others_passed =
-            own.has_passed_since(*history.throttled_at.get_or_insert(ticket.sent_at));
+        let throttles_began = *history.throttled_at.get_or_insert(ticket.sent_at);
+        let have_others_passed = own.has_passed_since(throttles_began);
 
         let alone_for = (2 * (now - ticket.sent_at)).max(ALONE_FOR.start);
         // The others cannot stand still for a slow throttle, so its wait is taken as it is.
