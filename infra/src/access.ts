@@ -21,10 +21,14 @@ export interface Resources extends Queues, ServicePlace {
 /** The ids of the task role's optional policies. */
 export type Grant = 'UrgentGrant' | 'ResultsGrant' | 'SaveGrant' | 'SecretsGrant';
 
-const OPEN = ['sqs:GetQueueUrl', 'sqs:GetQueueAttributes'];
+// A worker is given each queue's URL. Other commands find it by name.
+const OPEN_BY_URL = 'sqs:GetQueueAttributes';
+const OPEN = ['sqs:GetQueueUrl', OPEN_BY_URL];
 // IAM has no batch actions for SQS: each batch call is allowed by the single one.
 const SETTLE = ['sqs:DeleteMessage', 'sqs:ChangeMessageVisibility'];
-const SEND = ['sqs:ListQueueTags', 'sqs:SendMessage'];
+const SEND = 'sqs:SendMessage';
+// Only the jobs' queue has tags to read.
+const READ_TAGS = 'sqs:ListQueueTags';
 const TAKE = ['sqs:ReceiveMessage', ...SETTLE];
 const EDIT_TABLE = ['dynamodb:BatchGetItem', 'dynamodb:UpdateItem'];
 const RESIZE = ['ecs:DescribeServices', 'ecs:UpdateService'];
@@ -33,7 +37,7 @@ const USE_KEY = ['kms:Decrypt', 'kms:GenerateDataKey'];
 /** `drainer enqueue`, `wait` and `cancel`. They count the batch, wake the service and read its results. */
 export function producerStatements(resources: Resources): iam.PolicyStatement[] {
   return [
-    allow([...OPEN, ...SEND], resources.queue.queueArn),
+    allow([...OPEN, READ_TAGS, SEND], resources.queue.queueArn),
     allow(OPEN, resources.deadLetterQueue.queueArn),
     ...allowOnTable(EDIT_TABLE, resources),
     ...clientStatements(resources),
@@ -44,7 +48,7 @@ export function producerStatements(resources: Resources): iam.PolicyStatement[] 
 export function operatorStatements(resources: Resources): iam.PolicyStatement[] {
   return [
     // `check` probes SETTLE with a made-up receipt. With no right to receive, no real one is to be had.
-    allow([...OPEN, ...SEND, ...SETTLE], resources.queue.queueArn),
+    allow([...OPEN, READ_TAGS, SEND, ...SETTLE], resources.queue.queueArn),
     allow([...OPEN, ...TAKE], resources.deadLetterQueue.queueArn),
     ...allowOnTable([...EDIT_TABLE, 'dynamodb:DescribeTable', 'dynamodb:DescribeTimeToLive'], resources),
     ...clientStatements(resources),
@@ -57,8 +61,8 @@ export function operatorStatements(resources: Resources): iam.PolicyStatement[] 
 export function workerStatements(resources: Resources): iam.PolicyStatement[] {
   const { queue, deadLetterQueue, bucket, cluster } = resources;
   return [
-    allow(['sqs:GetQueueAttributes', ...SEND, ...TAKE], queue.queueArn),
-    allow(['sqs:GetQueueAttributes', 'sqs:SendMessage'], deadLetterQueue.queueArn),
+    allow([OPEN_BY_URL, READ_TAGS, SEND, ...TAKE], queue.queueArn),
+    allow([OPEN_BY_URL, SEND], deadLetterQueue.queueArn),
     ...queueKeyStatements(resources),
     ...allowOnTable(EDIT_TABLE, resources),
     allow(['s3:PutObject'], bucket.arnForObjects(`${RESULTS_PREFIX}/*`)),
@@ -76,8 +80,8 @@ export function workerStatements(resources: Resources): iam.PolicyStatement[] {
 /** What each option adds to that. An option that is off has no statement. */
 export function optionalWorkerStatements(resources: Resources): Record<Grant, iam.PolicyStatement[]> {
   return {
-    UrgentGrant: allowOnQueues([...OPEN, ...SEND, ...TAKE], resources.urgentQueue),
-    ResultsGrant: allowOnQueues([...OPEN, 'sqs:SendMessage'], resources.resultsQueue),
+    UrgentGrant: allowOnQueues([OPEN_BY_URL, SEND, ...TAKE], resources.urgentQueue),
+    ResultsGrant: allowOnQueues([OPEN_BY_URL, SEND], resources.resultsQueue),
     SaveGrant: saveStatements(resources),
     SecretsGrant: secretStatements(resources),
   };
@@ -105,7 +109,7 @@ export function wakeStatements(resources: Resources): iam.PolicyStatement[] {
 function clientStatements(resources: Resources): iam.PolicyStatement[] {
   const { urgentQueue, bucket } = resources;
   return [
-    ...allowOnQueues([...OPEN, ...SEND], urgentQueue),
+    ...allowOnQueues([...OPEN, SEND], urgentQueue),
     ...queueKeyStatements(resources),
     allow(RESIZE, serviceArn(resources)),
     allow(['s3:ListBucket'], bucket.bucketArn),

@@ -33,8 +33,8 @@ export function createService(
     availabilityZoneRebalancing: ecs.AvailabilityZoneRebalancing.DISABLED,
     propagateTags: ecs.PropagatedTagSource.SERVICE,
   });
-  // The first task starts at once, and must be able to pull its image.
-  service.node.addDependency(subnets.internetConnectivityEstablished, taskDefinition.obtainExecutionRole());
+  // The first task starts at once, and needs its network, its roles and each of their grants.
+  service.node.addDependency(subnets.internetConnectivityEstablished, taskDefinition);
   return service;
 }
 

@@ -82,9 +82,7 @@ function grant(task: ecs.TaskDefinition, resources: Resources): void {
     if (statements.length === 0) continue;
     // CloudFormation changes a policy before it replaces the tasks, but deletes one only afterwards.
     // So old tasks keep this grant while a deploy turns its option off.
-    const policy = new iam.Policy(task, id, { roles: [task.taskRole], statements });
-    // In version 0.2.0 the default policy held these statements, and it must not drop them first.
-    task.taskRole.node.findChild('DefaultPolicy').node.addDependency(policy);
+    new iam.Policy(task, id, { roles: [task.taskRole], statements });
   }
 }
 

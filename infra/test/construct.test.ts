@@ -283,7 +283,7 @@ test('a results queue comes with a policy for its consumers, and an alarm', () =
   template.resourceCountIs('AWS::CloudWatch::Alarm', 5);
 });
 
-test('resources keep the logical ids of version 0.1.0, so that an upgrade replaces none', () => {
+test('resources keep their logical ids, so that an upgrade replaces none', () => {
   const released = [
     ...['Jobs3F33F5B2', 'DeadLettersDF02A1E9', 'Fleet7D8BC1DE', 'Results12675C44', 'Logs787A767B'],
     ...['ClusterA4687E39', 'WorkersService9DA66A93', 'Producer58A575AE', 'Operator11FFB860'],

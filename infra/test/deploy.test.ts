@@ -7,7 +7,7 @@ import { Emulator } from './support/emulator';
 import { APP, TENANT_HEADER } from './support/options';
 import type { Env } from './support/process';
 import { Deployed } from './support/stack';
-import { TEMPLATE, emulatedTemplate, releasedTemplate } from './support/template';
+import { RELEASED_TEMPLATE, TEMPLATE, emulatedTemplate } from './support/template';
 
 const NEW = ['BaseUrl=https://api.invalid', 'Rate=10/s'];
 const IMPATIENT_CLI = join(__dirname, 'bin/impatient-aws');
@@ -127,11 +127,12 @@ describe('scripts/deploy', { concurrency: true }, () => {
     assert.deepEqual(await tagsOf(aws, 'events'), { ...usual, 'drainer:budget': 'events' });
   });
 
-  test('it upgrades a released stack, but not while it turns a queue off', async () => {
-    await Deployed.create(aws, 'released', { ResultsQueue: 'true' }, releasedTemplate('0.2.0'));
-    await assertRefused(['released', 'ResultsQueue=false'], {}, /upgrade first/);
+  test('it upgrades a stack of the last release, and keeps its parameters', async () => {
+    const old = await Deployed.create(aws, 'released', { ResultsQueue: 'true' }, RELEASED_TEMPLATE);
     await deploy(['released']);
-    assert.ok((await Deployed.find(aws, 'released')).ids.has('TaskResultsGrant'));
+    const { DRAINER_RESULTS_QUEUE } = await old.environment();
+    assert.equal(DRAINER_RESULTS_QUEUE, old.id('ResultMessages'));
+    assert.match((await old.container()).image ?? '', /\/released:0123456789abcdef$/);
   });
 
   test('when the AWS CLI stops waiting, the stack has the last word', async () => {

@@ -36,13 +36,12 @@ for (const [option, off] of Object.entries({
   });
 }
 
-test('every grant is made before the default policy changes, and that before new tasks start', () => {
-  const { TaskTaskRoleDefaultPolicy, WorkersService } = template.Resources;
-  const awaited = ['TaskTaskRoleDefaultPolicy'];
-  rewrite(TaskTaskRoleDefaultPolicy?.Metadata, (value) => {
+test('every grant is made before new tasks start', () => {
+  const { DependsOn = [], Metadata } = template.Resources.WorkersService ?? {};
+  const awaited = [...DependsOn];
+  rewrite(Metadata, (value) => {
     awaited.push(...[referenceOf(value) ?? []].flat());
     return value;
   });
-  assert.deepEqual(awaited.sort(), Object.keys(taskPolicies(REQUESTS)).sort());
-  assert.ok(WorkersService?.DependsOn?.includes('TaskTaskRoleDefaultPolicy'));
+  for (const id of Object.keys(taskPolicies(REQUESTS))) assert.ok(awaited.includes(id), id);
 });

@@ -6,7 +6,7 @@ import { Match, Template } from 'aws-cdk-lib/assertions';
 import { render } from '../template/render';
 import { fromYaml, toYaml } from '../template/yaml';
 import { ROOT } from './support/process';
-import { TEMPLATE, parseTemplate, releasedTemplate } from './support/template';
+import { RELEASED_TEMPLATE, TEMPLATE, parseTemplate } from './support/template';
 
 const template = Template.fromJSON(parseTemplate());
 
@@ -21,7 +21,7 @@ test('it needs no bootstrap, and no bucket to be uploaded to', () => {
 });
 
 test('the compact form of a template reads back as the same template', () => {
-  const long = parseTemplate(releasedTemplate('0.2.0'));
+  const long = parseTemplate(RELEASED_TEMPLATE);
   assert.deepEqual(fromYaml(toYaml(long)), long);
 });
 

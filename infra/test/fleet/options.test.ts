@@ -203,22 +203,18 @@ test('tasks stop cleanly, and log no warning about their settings and no secret'
 });
 
 // drain.test.ts shows that each grant of a stack with no option is needed.
-test('each policy allows every call of its holder, and the options grant little else', async () => {
+test('each policy allows every call of its holder, and the options grant nothing else', async () => {
   const ofOptions = [saver.queueName('UrgentJobs'), saver.queueName('ResultMessages'), '/files/', ':secret:'];
-  // Version 0.2.0 granted these look-ups, and an upgrade keeps every grant.
-  const tags = ['ListQueueTags UrgentJobs'];
-  const spare = ['GetQueueUrl ResultMessages', 'GetQueueUrl UrgentJobs', ...tags];
-  const holders: [Policy, Recorder, string[]][] = [
-    [await Policy.ofRole(aws, await saver.output('TaskRoleArn')), saverTasks.recorder, spare],
-    [await Policy.managed(aws, await saver.output('ProducerPolicyArn')), producer, tags],
-    [await Policy.managed(aws, await saver.output('OperatorPolicyArn')), operator, tags],
+  const holders: [Policy, Recorder][] = [
+    [await Policy.ofRole(aws, await saver.output('TaskRoleArn')), saverTasks.recorder],
+    [await Policy.managed(aws, await saver.output('ProducerPolicyArn')), producer],
+    [await Policy.managed(aws, await saver.output('OperatorPolicyArn')), operator],
   ];
-  for (const [policy, { seen }, expected] of holders) {
+  for (const [policy, { seen }] of holders) {
     assert.deepEqual(policy.denied(seen), []);
-    const unused = policy.unused(seen).filter((grant) => ofOptions.some((part) => grant.includes(part)));
     assert.deepEqual(
-      unused.map((grant) => grant.replace(/^sqs:(\w+) .*:saver-(\w+)-.*/, '$1 $2')),
-      expected,
+      policy.unused(seen).filter((grant) => ofOptions.some((part) => grant.includes(part))),
+      [],
     );
   }
   const ofGuest = await Policy.ofRole(aws, await guest.output('TaskRoleArn'));

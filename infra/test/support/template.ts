@@ -6,10 +6,8 @@ import { ROOT } from './process';
 
 export const TEMPLATE = readFileSync(join(ROOT, 'infra/template.yaml'), 'utf8');
 
-/** As that version shipped it. Never edit these files: users' stacks were made from them. */
-export function releasedTemplate(version: string): string {
-  return readFileSync(join(__dirname, `../fixtures/${version}.yaml`), 'utf8');
-}
+/** As it was shipped, since users' stacks were made from it. Replace it at each release, and never edit it. */
+export const RELEASED_TEMPLATE = readFileSync(join(__dirname, '../fixtures/last-release.yaml'), 'utf8');
 
 export function parseTemplate(text = TEMPLATE): Template {
   return fromYaml(text) as Template;
