@@ -13,7 +13,7 @@ export interface GraphProps {
   readonly stacked?: boolean;
 }
 
-/** CDK's own graph repeats every field for each line, which the template has no room for. */
+/** CDK's own graph repeats every field for each line, which makes the template hard to read. */
 export class Graph extends cloudwatch.ConcreteWidget {
   constructor(private readonly props: GraphProps) {
     super(8, 6);

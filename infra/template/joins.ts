@@ -1,11 +1,11 @@
-import { isObject, referenceOf, rewrite } from './json';
+import { isObject, referenceOf, rewrite, type Template } from './json';
 
 /** CDK builds every string with `Fn::Join`. `Fn::Sub` gives the same one, and is shorter and easier to read. */
-export function joinsToSubs(template: object): object {
+export function joinsToSubs(template: Template): Template {
   return rewrite(template, (value) => {
     const join = isObject(value) ? value['Fn::Join'] : undefined;
     return Array.isArray(join) && join[0] === '' ? toSub(join[1] as unknown[]) : value;
-  }) as object;
+  }) as Template;
 }
 
 function toSub(parts: unknown[]): object {
@@ -13,7 +13,7 @@ function toSub(parts: unknown[]): object {
   const variableFor = (part: unknown): string => {
     const names = Object.keys(variables);
     const known = names.find((name) => JSON.stringify(variables[name]) === JSON.stringify(part));
-    const name = known ?? String.fromCharCode('a'.charCodeAt(0) + names.length);
+    const name = known ?? unusedName(nameOf(part), names);
     variables[name] = part;
     return name;
   };
@@ -25,4 +25,21 @@ function toSub(parts: unknown[]): object {
     )
     .join('');
   return { 'Fn::Sub': Object.keys(variables).length > 0 ? [text, variables] : text };
+}
+
+/** After the first thing that it refers to: `ChosenFleet` for a condition, or else such as `ImagePart`. */
+function nameOf(part: unknown): string {
+  const subject = referencesIn(part)[0]?.replace(/\W/g, '') ?? 'Name';
+  return isObject(part) && 'Fn::If' in part ? `Chosen${subject}` : `${subject}Part`;
+}
+
+function referencesIn(value: unknown): string[] {
+  const reference = referenceOf(value);
+  if (reference) return [reference];
+  return isObject(value) ? Object.values(value).flatMap(referencesIn) : [];
+}
+
+function unusedName(name: string, used: string[]): string {
+  const alike = used.filter((each) => each.startsWith(name)).length;
+  return alike === 0 ? name : `${name}${alike + 1}`;
 }

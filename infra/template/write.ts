@@ -1,4 +1,4 @@
-import { writeFileSync } from 'node:fs';
+import { writeFile } from 'node:fs/promises';
 import { TEMPLATE_PATH, render } from './render';
 
-writeFileSync(TEMPLATE_PATH, render());
+void render().then((text) => writeFile(TEMPLATE_PATH, text));

@@ -48,15 +48,32 @@ locals {
     DeadlineHours       = var.deadline_hours
     LogRetentionDays    = var.log_retention_days
   }
-  outputs = aws_cloudformation_stack.this.outputs
+  outputs       = aws_cloudformation_stack.this.outputs
+  template_path = "${path.module}/../template.yaml"
 }
 
-resource "aws_cloudformation_stack" "this" {
-  name          = var.name
-  template_body = file("${path.module}/../template.yaml")
-  capabilities  = ["CAPABILITY_IAM"]
-  parameters    = { for name, value in local.parameters : name => tostring(value) if value != null }
+# CloudFormation takes a template of over 51,200 bytes only from a bucket. A new one is private and encrypted.
+resource "aws_s3_bucket" "template" {
+  bucket_prefix = "drainer-template-"
+  force_destroy = true
   tags          = var.tags
+}
+
+# The key changes with the text, so that a new template updates the stack.
+resource "aws_s3_object" "template" {
+  bucket = aws_s3_bucket.template.id
+  key    = "${filesha256(local.template_path)}.yaml"
+  source = local.template_path
+}
+
+data "aws_partition" "current" {}
+
+resource "aws_cloudformation_stack" "this" {
+  name         = var.name
+  template_url = "https://s3.${aws_s3_bucket.template.region}.${data.aws_partition.current.dns_suffix}/${aws_s3_object.template.bucket}/${aws_s3_object.template.key}"
+  capabilities = ["CAPABILITY_IAM"]
+  parameters   = { for name, value in local.parameters : name => tostring(value) if value != null }
+  tags         = var.tags
 
   # Old tasks finish their jobs first, and CloudFormation waits up to 3 hours for them.
   timeouts {

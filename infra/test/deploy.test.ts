@@ -3,13 +3,16 @@ import { join } from 'node:path';
 import { after, before, describe, test } from 'node:test';
 import { runScript } from './support/script';
 import { existingQueue, tagsOf } from './support/account';
-import { Emulator } from './support/emulator';
+import { ACCOUNT, Emulator, REGION } from './support/emulator';
 import { APP, TENANT_HEADER } from './support/options';
 import type { Env } from './support/process';
+import { pass } from './support/recorder';
+import { serve } from './support/server';
 import { Deployed } from './support/stack';
 import { RELEASED_TEMPLATE, TEMPLATE, emulatedTemplate } from './support/template';
 
 const NEW = ['BaseUrl=https://api.invalid', 'Rate=10/s'];
+const TEMPLATE_BUCKET = `drainer-templates-${ACCOUNT}-${REGION}`;
 const IMPATIENT_CLI = join(__dirname, 'bin/impatient-aws');
 
 let aws: Emulator;
@@ -42,6 +45,7 @@ describe('scripts/deploy', { concurrency: true }, () => {
       (await aws.iam.listRoles({ PathPrefix: '/aws-service-role/ecs.amazonaws.com/' })).Roles?.length,
       1,
     );
+    assert.equal((await aws.s3.listObjectsV2({ Bucket: TEMPLATE_BUCKET, Prefix: 'crm-sync/' })).KeyCount, 1);
     const stack = await Deployed.find(aws, 'crm-sync');
     const before = await stack.taskDefinition();
     assert.match(before.containerDefinitions?.[0]?.image ?? '', /\/crm-sync:0123456789abcdef$/);
@@ -89,11 +93,9 @@ describe('scripts/deploy', { concurrency: true }, () => {
     );
   });
 
-  test('it puts a built binary in the image, and sends a long template through a bucket', async () => {
-    const template = `${emulatedTemplate()}# ${'-'.repeat(20_000)}\n`.replaceAll('\n', '\r\n');
+  test('it puts a built binary in the image, and sends the template through a given bucket', async () => {
+    const template = emulatedTemplate().replaceAll('\n', '\r\n');
     const args = ['long', ...NEW, '--binary', process.execPath];
-    assert.match((await runScript(aws, 'deploy', args, { template })).stderr, /give --template-bucket/);
-
     await aws.s3.createBucket({ Bucket: 'templates' });
     const { code, stderr, docker } = await runScript(
       aws,
@@ -104,6 +106,17 @@ describe('scripts/deploy', { concurrency: true }, () => {
     assert.equal(code, 0, stderr);
     assert.match(docker, process.arch === 'x64' ? /--platform linux\/amd64/ : /--platform linux\/arm64/);
     assert.match(docker, /^context 755 drainer\ncontext 1777 writable\/tmp$/m);
+    assert.equal((await aws.s3.listObjectsV2({ Bucket: 'templates' })).KeyCount, 1);
+  });
+
+  test('it sends no template through a bucket whose name another account has taken', async () => {
+    const taken = await serve(async (request, body, response) => {
+      // Such a bucket may be open to all, so only a call that names its owner is refused.
+      if (request.headers['x-amz-expected-bucket-owner'] === ACCOUNT) return response.writeHead(403).end();
+      const reply = await pass(aws, request, body);
+      return reply.pipe(response.writeHead(reply.statusCode ?? 502, reply.headers));
+    });
+    await assertRefused(['taken', ...NEW], { AWS_ENDPOINT_URL: taken.url }, /give --template-bucket/);
   });
 
   test("it tags an existing queue, and keeps those tags in step with the stack's settings", async () => {
@@ -176,6 +189,7 @@ describe('scripts/deploy', { concurrency: true }, () => {
       [['new', ...NEW, '--binary', process.execPath, '--image', 'mine'], {}, /leave --binary out/],
       [['new', ...NEW, 'ExistingQueue=absent', 'ExistingDlq=dead'], {}, /cannot find the queue absent/],
       [['new', ...NEW, 'ExistingTable=absent'], {}, /cannot find the table absent/],
+      [['new', ...NEW, '--template-bucket', 'absent'], {}, /cannot use the bucket absent/],
       [['other', ...NEW], {}, /not a drainer/],
     ];
     for (const refusal of refusals) await assertRefused(...refusal);

@@ -4,25 +4,32 @@ import { join } from 'node:path';
 import { test } from 'node:test';
 import { Match, Template } from 'aws-cdk-lib/assertions';
 import { render } from '../template/render';
-import { fromYaml, toYaml } from '../template/yaml';
+import { toYaml } from '../template/yaml';
 import { ROOT } from './support/process';
 import { RELEASED_TEMPLATE, TEMPLATE, parseTemplate } from './support/template';
 
 const template = Template.fromJSON(parseTemplate());
 
-test('template.yaml is what the construct renders, and passes cdk-nag', () => {
-  assert.ok(render() === TEMPLATE, 'template.yaml has drifted: run `npm run template` in infra/');
+test('template.yaml is what the construct renders, and passes cdk-nag', async () => {
+  assert.ok((await render()) === TEMPLATE, 'template.yaml has drifted: run `npm run template` in infra/');
 });
 
-test('it needs no bootstrap, and no bucket to be uploaded to', () => {
+test('it needs no bootstrap, and no other file', () => {
   assert.doesNotMatch(TEMPLATE, /cdk-bootstrap|S3Bucket|Custom::/);
-  const onWindows = TEMPLATE.replaceAll('\n', '\r\n');
-  assert.ok(Buffer.byteLength(onWindows) <= 51_200, 'CloudFormation takes at most 51,200 bytes inline');
 });
 
-test('the compact form of a template reads back as the same template', () => {
-  const long = parseTemplate(RELEASED_TEMPLATE);
-  assert.deepEqual(fromYaml(toYaml(long)), long);
+test('no resource has a line too long to review', () => {
+  assert.deepEqual(
+    TEMPLATE.slice(TEMPLATE.indexOf('\nResources:'))
+      .split('\n')
+      .filter((line) => line.length > 130),
+    [],
+  );
+});
+
+test('a template reads back as it was written', () => {
+  const released = parseTemplate(RELEASED_TEMPLATE);
+  assert.deepEqual(parseTemplate(toYaml(released)), released);
 });
 
 test('the manual lists exactly its parameters, with their defaults', () => {

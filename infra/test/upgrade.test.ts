@@ -36,6 +36,7 @@ const CHOICES: Env[] = [
  * updated in place. Check there before adding one.
  */
 const MAY_CHANGE: Record<string, string[]> = {
+  'AWS::CloudWatch::Dashboard': ['DashboardBody'],
   'AWS::IAM::ManagedPolicy': ['PolicyDocument'],
   'AWS::IAM::Policy': ['PolicyDocument'],
 };

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { describe, test, type TestContext } from 'node:test';
 import { toYaml } from '../../template/yaml';
-import { ACCOUNT, Emulator } from '../support/emulator';
+import { ACCOUNT, Emulator, REGION } from '../support/emulator';
 import { Fargate } from '../support/fargate';
 import { DRAINER, eventually, type Ended } from '../support/process';
 import { runScript } from '../support/script';
@@ -50,12 +50,15 @@ function verdicts({ stdout }: Ended): string | undefined {
 }
 
 describe('scripts/smoke', { concurrency: true }, () => {
-  test('it passes, and leaves nothing behind', async (t) => {
+  test('it passes, and leaves only the bucket of templates', async (t) => {
     const { aws, requests, ...ended } = await smoke(t, templateThatRollsBack());
     assert.equal(verdicts(ended), 'ok ok ok ok ok ok ok ok', ended.stdout + ended.stderr);
     assert.equal(ended.code, 0);
     assert.equal(requests, 42);
-    assert.deepEqual((await aws.s3.listBuckets()).Buckets ?? [], []);
+    assert.deepEqual(
+      (await aws.s3.listBuckets()).Buckets?.map(({ Name }) => Name),
+      [`drainer-templates-${ACCOUNT}-${REGION}`],
+    );
     assert.deepEqual((await aws.sqs.listQueues()).QueueUrls ?? [], []);
   });
 

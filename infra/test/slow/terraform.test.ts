@@ -3,24 +3,29 @@ import { cpSync, mkdtempSync, readFileSync, rmSync, symlinkSync, writeFileSync }
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { after, before, test } from 'node:test';
+import { toYaml } from '../../template/yaml';
 import { existingQueue } from '../support/account';
 import { Emulator, awsEnv } from '../support/emulator';
 import { REQUIRED, SECRET } from '../support/options';
 import { ROOT, run } from '../support/process';
+import { pass } from '../support/recorder';
+import { serve } from '../support/server';
 import { Deployed } from '../support/stack';
-import { TEMPLATE, emulatedTemplate } from '../support/template';
+import { TEMPLATE, emulatedTemplate, parseTemplate } from '../support/template';
 
 // The module's example, from its first plan to its end, in order.
 const TOOLS = join(ROOT, 'target/tools/tofu');
 const root = mkdtempSync(join(tmpdir(), 'drainer-'));
 const example = join(root, 'terraform/example');
 let aws: Emulator;
+let proxyUrl: string;
 
 /** Returns its output, once it has ended with that code. */
 async function tofu(command: string, code = 0): Promise<string> {
   const env = { ...awsEnv(aws.url), HOME: root, TF_VAR_image: REQUIRED.Image, TF_VAR_token_arn: SECRET };
   const args = [`-chdir=${example}`, ...command.split(' ')];
-  const ended = await run(join(TOOLS, 'bin/tofu'), args, { ...env, TF_CLI_ARGS: '-no-color' });
+  const proxies = { HTTP_PROXY: proxyUrl, HTTPS_PROXY: proxyUrl };
+  const ended = await run(join(TOOLS, 'bin/tofu'), args, { ...env, ...proxies, TF_CLI_ARGS: '-no-color' });
   assert.equal(ended.code, code, ended.stdout + ended.stderr);
   return ended.stdout + ended.stderr;
 }
@@ -32,6 +37,14 @@ function edit(from: string, to: string): void {
 
 before(async () => {
   aws = await Emulator.start();
+  // For a bucket's tags, the provider puts the account before the endpoint's host, which then names nothing.
+  const proxy = await serve(async (request, body, response) => {
+    request.url = request.url?.replace(/^http:\/\/[^/]+/, '');
+    request.headers.host = new URL(aws.url).host;
+    const reply = await pass(aws, request, body);
+    reply.pipe(response.writeHead(reply.statusCode ?? 502, reply.headers));
+  });
+  proxyUrl = proxy.url;
   await existingQueue(aws, 'contact-events');
   cpSync(join(ROOT, 'infra/terraform'), join(root, 'terraform'), { recursive: true });
   writeFileSync(join(root, 'template.yaml'), TEMPLATE);
@@ -46,7 +59,7 @@ after(async () => {
 test('the module and its example are formatted and valid, and plan with the real template', async () => {
   await tofu('fmt -check -diff -recursive ..');
   assert.doesNotMatch(await tofu('validate'), /Warning/);
-  assert.match(await tofu('plan'), /2 to add/);
+  assert.match(await tofu('plan'), /6 to add/);
 });
 
 test('the example deploys two stacks with one limit, and a second plan is empty', async () => {
@@ -81,6 +94,14 @@ test('a changed variable updates the stack in place, and a bad one stops the pla
   edit('max_tasks  = 4', 'min_tasks  = 11');
   assert.match(await tofu('plan', 1), /min_tasks is above max_tasks/);
   edit('min_tasks  = 11', 'max_tasks  = 4');
+});
+
+test('a new template updates each stack in place', async () => {
+  const template = parseTemplate(emulatedTemplate());
+  template.Outputs.Added = { Value: 'new' };
+  writeFileSync(join(root, 'template.yaml'), toYaml(template));
+  assert.match(await tofu('apply -auto-approve'), /2 added, 2 changed, 2 destroyed/);
+  assert.equal(await (await Deployed.find(aws, 'crm-nightly')).output('Added'), 'new');
 });
 
 test("destroy deletes the stacks, and leaves the account's own queue", async () => {

@@ -26,7 +26,7 @@ export class Deployed {
     parameters: Env = {},
     template?: string,
   ): Promise<Deployed> {
-    await aws.cloudFormation.createStack(request(name, parameters, template));
+    await aws.cloudFormation.createStack(await request(aws, name, parameters, template));
     return Deployed.find(aws, name);
   }
 
@@ -42,7 +42,7 @@ export class Deployed {
   }
 
   async update(parameters: Env): Promise<void> {
-    await this.aws.cloudFormation.updateStack(request(this.name, parameters));
+    await this.aws.cloudFormation.updateStack(await request(this.aws, this.name, parameters));
     await settle(this.aws, this.name);
   }
 
@@ -111,10 +111,18 @@ export class Deployed {
   }
 }
 
-function request(name: string, parameters: Env, template?: string): CreateStackInput {
+async function request(
+  aws: Emulator,
+  name: string,
+  parameters: Env,
+  template?: string,
+): Promise<CreateStackInput> {
+  const [Bucket, Key] = ['test-templates', name];
+  await aws.s3.createBucket({ Bucket });
+  await aws.s3.putObject({ Bucket, Key, Body: emulatedTemplate(template) });
   return {
     StackName: name,
-    TemplateBody: emulatedTemplate(template),
+    TemplateURL: `${aws.url}/${Bucket}/${Key}`,
     Capabilities: ['CAPABILITY_IAM'],
     Parameters: Object.entries({ ...REQUIRED, ...parameters }).map(([ParameterKey, ParameterValue]) => ({
       ParameterKey,

@@ -1,7 +1,8 @@
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { isScalar, parseDocument, visit } from 'yaml';
 import type { Resource, Template } from '../../template/json';
-import { fromYaml, toYaml } from '../../template/yaml';
+import { toYaml } from '../../template/yaml';
 import { ROOT } from './process';
 
 export const TEMPLATE = readFileSync(join(ROOT, 'infra/template.yaml'), 'utf8');
@@ -9,8 +10,19 @@ export const TEMPLATE = readFileSync(join(ROOT, 'infra/template.yaml'), 'utf8');
 /** As it was shipped, since users' stacks were made from it. Replace it at each release, and never edit it. */
 export const RELEASED_TEMPLATE = readFileSync(join(__dirname, '../fixtures/last-release.yaml'), 'utf8');
 
+/** With each function in its long form. */
 export function parseTemplate(text = TEMPLATE): Template {
-  return fromYaml(text) as Template;
+  const document = parseDocument(text);
+  visit(document, {
+    Node(_key, node) {
+      const name = node.tag?.slice(1);
+      if (!name) return undefined;
+      node.tag = undefined;
+      const argument = name === 'GetAtt' && isScalar(node) ? String(node.value).split('.') : node;
+      return document.createNode({ [name === 'Ref' ? name : `Fn::${name}`]: argument });
+    },
+  });
+  return document.toJS() as Template;
 }
 
 export interface AlarmMetric {
