@@ -574,6 +574,8 @@ Resources:
         - !Ref DeadLetters
   Jobs:
     Type: AWS::SQS::Queue
+    UpdateReplacePolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     Condition: NewQueue
     Properties:
       MessageRetentionPeriod: 1209600
@@ -617,6 +619,8 @@ Resources:
             - !Ref AWS::NoValue
   JobsPolicy:
     Type: AWS::SQS::QueuePolicy
+    UpdateReplacePolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     Condition: NewQueue
     Properties:
       PolicyDocument:
@@ -634,6 +638,8 @@ Resources:
         - !Ref Jobs
   UrgentJobs:
     Type: AWS::SQS::Queue
+    UpdateReplacePolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     Condition: UseUrgentQueue
     Properties:
       MessageRetentionPeriod: 1209600
@@ -647,6 +653,8 @@ Resources:
       SqsManagedSseEnabled: true
   UrgentJobsPolicy:
     Type: AWS::SQS::QueuePolicy
+    UpdateReplacePolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     Condition: UseUrgentQueue
     Properties:
       PolicyDocument:
@@ -664,12 +672,16 @@ Resources:
         - !Ref UrgentJobs
   ResultMessages:
     Type: AWS::SQS::Queue
+    UpdateReplacePolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     Condition: UseResultsQueue
     Properties:
       MessageRetentionPeriod: 1209600
       SqsManagedSseEnabled: true
   ResultMessagesPolicy:
     Type: AWS::SQS::QueuePolicy
+    UpdateReplacePolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     Condition: UseResultsQueue
     Properties:
       PolicyDocument:

@@ -57,10 +57,13 @@ export interface DrainerProps {
   readonly memoryMiB?: number;
   /** Must match the image. @default X86_64 */
   readonly architecture?: ecs.CpuArchitecture;
-  /** Use Fargate Spot. An interruption repeats the jobs that outlast `--grace`. @default false */
+  /**
+   * Use Fargate Spot. An interruption repeats the jobs that outlast `--grace`. With `cluster`, do not change it later.
+   * @default false
+   */
   readonly spot?: boolean;
 
-  /** The name of the new queue. @default generated */
+  /** The name of the new queue. It outlives the stack, so delete it before you use the name again. @default generated */
   readonly queueName?: string;
   /** An existing standard queue to drain. Needs `deadLetterQueue`. @default a new one */
   readonly queue?: sqs.IQueue;

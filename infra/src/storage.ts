@@ -12,12 +12,6 @@ import type { DrainerProps } from './props';
 
 export const RESULTS_PREFIX = 'results';
 
-const QUEUE_DEFAULTS: sqs.QueueProps = {
-  encryption: sqs.QueueEncryption.SQS_MANAGED,
-  enforceSSL: true,
-  retentionPeriod: Duration.days(14),
-};
-
 export interface Queues {
   readonly queue: sqs.IQueue;
   readonly deadLetterQueue: sqs.IQueue;
@@ -26,29 +20,33 @@ export interface Queues {
 }
 
 export function createQueues(scope: Construct, props: DrainerProps): Queues {
-  const deadLetterQueue = props.deadLetterQueue ?? createDeadLetterQueue(scope);
+  const deadLetterQueue = props.deadLetterQueue ?? createQueue(scope, 'DeadLetters');
   const jobQueue: sqs.QueueProps = {
-    ...QUEUE_DEFAULTS,
     // The worker counts attempts itself. This only stops a job that crashes it.
     deadLetterQueue: { queue: deadLetterQueue, maxReceiveCount: 20 },
   };
   return {
-    queue: props.queue ?? new sqs.Queue(scope, 'Jobs', { ...jobQueue, queueName: props.queueName }),
+    queue: props.queue ?? createQueue(scope, 'Jobs', { ...jobQueue, queueName: props.queueName }),
     deadLetterQueue,
-    urgentQueue: props.urgentQueue ? new sqs.Queue(scope, 'UrgentJobs', jobQueue) : undefined,
+    urgentQueue: props.urgentQueue ? createQueue(scope, 'UrgentJobs', jobQueue) : undefined,
     resultsQueue: props.resultsQueue ? createResultsQueue(scope) : undefined,
   };
 }
 
-/** Outlives the stack, with its TLS policy. It must be unnamed, or it would block the next stack. */
-function createDeadLetterQueue(scope: Construct): sqs.IQueue {
-  const queue = new sqs.Queue(scope, 'DeadLetters', QUEUE_DEFAULTS);
+/** Outlives the stack, with its messages and its TLS policy. Only a failed first deploy deletes it. */
+function createQueue(scope: Construct, id: string, props: sqs.QueueProps = {}): sqs.IQueue {
+  const queue = new sqs.Queue(scope, id, {
+    encryption: sqs.QueueEncryption.SQS_MANAGED,
+    enforceSSL: true,
+    retentionPeriod: Duration.days(14),
+    ...props,
+  });
   RemovalPolicies.of(queue).apply(RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE);
   return queue;
 }
 
 function createResultsQueue(scope: Construct): sqs.IQueue {
-  const queue = new sqs.Queue(scope, 'ResultMessages', QUEUE_DEFAULTS);
+  const queue = createQueue(scope, 'ResultMessages');
   Validations.of(queue).acknowledge({
     id: 'AwsSolutions-SQS3',
     reason: 'The bucket keeps every result, and an alarm tells of one that no consumer takes.',

@@ -137,7 +137,7 @@ variable "architecture" {
 }
 
 variable "spot" {
-  description = "Use Fargate Spot."
+  description = "Use Fargate Spot. With existing_cluster, do not change it later."
   type        = bool
   default     = null
 }

@@ -8,7 +8,7 @@ import { APP, TENANT_HEADER } from './support/options';
 import type { Env } from './support/process';
 import { pass } from './support/recorder';
 import { serve } from './support/server';
-import { Deployed } from './support/stack';
+import { Deployed, present } from './support/stack';
 import { RELEASED_TEMPLATE, TEMPLATE, emulatedTemplate } from './support/template';
 
 const NEW = ['BaseUrl=https://api.invalid', 'Rate=10/s'];
@@ -136,8 +136,35 @@ describe('scripts/deploy', { concurrency: true }, () => {
     await assertRefused(['guest', 'ExistingQueue=', 'ExistingDlq='], {}, /ExistingQueue cannot change/);
     await assertRefused(['guest', `ExistingTable=${stack.id('Fleet')}`], {}, /the stack's own table/);
 
-    await deploy(['guest', 'UrgentQueue=false', 'Budget=']);
+    const { stderr } = await deploy(['guest', 'UrgentQueue=false', 'Budget=']);
+    assert.ok(stderr.includes(`${stack.queueName('UrgentJobs')} is kept`), stderr);
     assert.deepEqual(await tagsOf(aws, 'events'), { ...usual, 'drainer:budget': 'events' });
+  });
+
+  test("it says how to take up a deleted stack's queue, and then drains it", async () => {
+    const old = await Deployed.create(aws, 'again');
+    await old.delete();
+    const queues = ['ExistingQueue=again', `ExistingDlq=${old.queueName('DeadLetters')}`];
+    await assertRefused(['again', ...NEW], {}, new RegExp(`exists already\n.*${queues.join(' ')}`));
+
+    const { stderr } = await runScript(aws, 'deploy', ['again', ...NEW, ...queues]);
+    await aws.cli(...present(/aws (sqs untag-queue .*)/.exec(stderr)?.[1]).split(' '));
+    await deploy(['again', ...NEW, ...queues]);
+    assert.equal(
+      (await tagsOf(aws, 'again'))['drainer:table'],
+      (await Deployed.find(aws, 'again')).id('Fleet'),
+    );
+  });
+
+  test('it changes Spot only in a cluster that the stack made', async () => {
+    await aws.ecs.createCluster({ clusterName: 'shared' });
+    await Deployed.create(aws, 'on-demand', { ExistingCluster: 'shared' });
+    await Deployed.create(aws, 'on-spot', { ExistingCluster: 'shared', Spot: 'true' });
+    await assertRefused(['on-demand', 'Spot=true'], {}, /Spot cannot change/);
+    await assertRefused(['on-spot', 'Spot=false'], {}, /Spot cannot change/);
+
+    await Deployed.create(aws, 'own-cluster');
+    await deploy(['own-cluster', 'Spot=true']);
   });
 
   test('it upgrades a stack of the last release, and keeps its parameters', async () => {

@@ -3,7 +3,7 @@ import { after, before, test } from 'node:test';
 import { ACCOUNT, Emulator, REGION } from './support/emulator';
 import { APP, BAD_SAVE_KEYS, BAD_SECRET_PREFIXES, SECRET } from './support/options';
 import { Policy } from './support/policy';
-import { eventually, type Env } from './support/process';
+import type { Env } from './support/process';
 import { Deployed, present } from './support/stack';
 
 let aws: Emulator;
@@ -222,19 +222,30 @@ test('an update leaves the desired count alone', async () => {
   assert.equal(await stack.desiredCount(), 4);
 });
 
-test('deleting the stack keeps results and dead letters, and frees its name', async () => {
-  const stack = await Deployed.create(aws, 'deleted');
+test('deleting the stack keeps results, and every queue with its messages', async () => {
+  const stack = await Deployed.create(aws, 'deleted', { UrgentQueue: 'true', ResultsQueue: 'true' });
   const result = { Bucket: stack.id('Results'), Key: 'results/1' };
-  const QueueUrl = await stack.output('DeadLetterQueueUrl');
+  const queues = ['Jobs', 'DeadLetters', 'UrgentJobs', 'ResultMessages'].map((id) => stack.id(id));
   await aws.s3.putObject({ ...result, Body: 'done' });
-  await aws.sqs.sendMessage({ QueueUrl, MessageBody: 'dead' });
+  for (const QueueUrl of queues) await aws.sqs.sendMessage({ QueueUrl, MessageBody: 'kept' });
 
-  await aws.cloudFormation.deleteStack({ StackName: 'deleted' });
-  await eventually('the stack to go', () =>
-    aws.cloudFormation.describeStacks({ StackName: 'deleted' }).then(() => false, Boolean),
-  );
-  await assert.rejects(aws.sqs.getQueueUrl({ QueueName: 'deleted' }));
+  await stack.delete();
   assert.equal(await (await aws.s3.getObject(result)).Body?.transformToString(), 'done');
-  assert.equal((await aws.sqs.receiveMessage({ QueueUrl })).Messages?.[0]?.Body, 'dead');
-  await Deployed.create(aws, 'deleted');
+  for (const QueueUrl of queues) {
+    assert.equal((await aws.sqs.receiveMessage({ QueueUrl })).Messages?.[0]?.Body, 'kept');
+  }
+});
+
+test('a queue that is turned off keeps its messages, and can be turned on again', async () => {
+  const both = { UrgentQueue: 'true', ResultsQueue: 'true' };
+  const stack = await Deployed.create(aws, 'turned-off', both);
+  const queues = ['UrgentJobs', 'ResultMessages'].map((id) => stack.id(id));
+  for (const QueueUrl of queues) await aws.sqs.sendMessage({ QueueUrl, MessageBody: 'kept' });
+
+  await stack.update({});
+  for (const QueueUrl of queues) {
+    assert.equal((await aws.sqs.receiveMessage({ QueueUrl })).Messages?.[0]?.Body, 'kept');
+  }
+  await stack.update(both);
+  assert.match(await stack.output('UrgentQueueUrl'), /UrgentJobs/);
 });

@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { after, before, describe, test } from 'node:test';
 import { allowing, existingPolicy, existingQueue, tagsOf } from './support/account';
 import { Emulator, awsEnv } from './support/emulator';
-import { ROOT, run, type Ended } from './support/process';
+import { ROOT, run, succeeded, type Ended } from './support/process';
 import { pass } from './support/recorder';
 import { serve } from './support/server';
 import { Deployed, present } from './support/stack';
@@ -36,6 +36,13 @@ async function conflicts(stack: Deployed, own: string[]): Promise<unknown[]> {
 
 function teardown(args: string[], url = aws.url): Promise<Ended> {
   return run(join(ROOT, 'infra/teardown'), args, awsEnv(url));
+}
+
+/** By name. */
+async function queuesOf({ name }: Deployed): Promise<string[]> {
+  return ((await aws.sqs.listQueues({ QueueNamePrefix: name })).QueueUrls ?? []).map((url) =>
+    url.replace(/.*\//, ''),
+  );
 }
 
 describe('infra/teardown', { concurrency: true }, () => {
@@ -80,6 +87,51 @@ describe('infra/teardown', { concurrency: true }, () => {
     assert.doesNotMatch(stdout, /delete-queue/, "the dead-letter queue is not the stack's");
   });
 
+  test('it deletes every queue but the dead letters, even one that was turned off', async () => {
+    const stack = await Deployed.create(aws, 'whole', { UrgentQueue: 'true', ResultsQueue: 'true' });
+    await aws.sqs.sendMessage({ QueueUrl: stack.id('UrgentJobs'), MessageBody: '{}' });
+    await stack.update({ ResultsQueue: 'true' });
+    const refused = await teardown(['whole']);
+    assert.match(refused.stderr, /UrgentJobs\S* holds messages/);
+    assert.equal(refused.code, 2);
+
+    succeeded(await teardown(['whole', '--discard-messages']));
+    assert.deepEqual(await queuesOf(stack), [stack.queueName('DeadLetters')]);
+  });
+
+  test('it keeps a queue that gets a job while the stack is being deleted, until it is run again', async () => {
+    const stack = await Deployed.create(aws, 'late');
+    const watcher = await serve(async (request, body, response) => {
+      if (body.includes('Action=DeleteStack'))
+        await aws.sqs.sendMessage({ QueueUrl: stack.id('Jobs'), MessageBody: '{}' });
+      const reply = await pass(aws, request, body);
+      reply.pipe(response.writeHead(reply.statusCode ?? 502, reply.headers));
+    });
+    const { code, stderr } = await teardown(['late'], watcher.url);
+    assert.match(stderr, /late holds messages/);
+    assert.equal(code, 1);
+    assert.ok((await queuesOf(stack)).includes(stack.name));
+
+    const kept = succeeded(await teardown(['late', '--discard-messages']));
+    assert.deepEqual(await queuesOf(stack), [stack.queueName('DeadLetters')]);
+    assert.ok(kept.includes(stack.id('DeadLetters')) && kept.includes(stack.id('Results')), kept);
+  });
+
+  test("it leaves a deleted stack's queue that another stack drains, or that someone has made anew", async () => {
+    const [adopted, remade] = [await Deployed.create(aws, 'adopted'), await Deployed.create(aws, 'remade')];
+    for (const stack of [adopted, remade]) await stack.delete();
+    await Deployed.create(aws, 'heir', {
+      ExistingQueue: 'adopted',
+      ExistingDlq: adopted.queueName('DeadLetters'),
+    });
+    await aws.sqs.deleteQueue({ QueueUrl: remade.id('Jobs') });
+    await aws.sqs.createQueue({ QueueName: 'remade' });
+    for (const stack of [adopted, remade]) {
+      succeeded(await teardown([stack.name, '--discard-messages']));
+      assert.ok((await queuesOf(stack)).includes(stack.name), stack.name);
+    }
+  });
+
   test("it refuses to delete jobs, a shared table or someone else's stack", async () => {
     const owner = await Deployed.create(aws, 'owner');
     await Deployed.create(aws, 'guest', { ExistingTable: owner.id('Fleet') });
@@ -90,6 +142,7 @@ describe('infra/teardown', { concurrency: true }, () => {
       [['owner'], /owner holds messages/],
       [['owner', '--discard-messages'], /also used by guest/],
       [['other'], /not a drainer/],
+      [['absent'], /there is no stack absent/],
       [['owner', '--force'], /^Usage/],
     ];
     for (const [args, message] of refusals) {

@@ -7,7 +7,7 @@ import { toYaml } from '../../template/yaml';
 import { existingQueue } from '../support/account';
 import { Emulator, awsEnv } from '../support/emulator';
 import { REQUIRED, SECRET } from '../support/options';
-import { ROOT, run } from '../support/process';
+import { ROOT, run, succeeded } from '../support/process';
 import { pass } from '../support/recorder';
 import { serve } from '../support/server';
 import { Deployed } from '../support/stack';
@@ -104,8 +104,14 @@ test('a new template updates each stack in place', async () => {
   assert.equal(await (await Deployed.find(aws, 'crm-nightly')).output('Added'), 'new');
 });
 
-test("destroy deletes the stacks, and leaves the account's own queue", async () => {
+test("destroy deletes the stacks and keeps the queues, of which teardown deletes the stack's own", async () => {
   await tofu('destroy -auto-approve');
+  await assert.rejects(aws.cloudFormation.describeStacks({ StackName: 'crm-nightly' }));
+  await aws.sqs.getQueueUrl({ QueueName: 'crm-nightly' });
+
+  for (const name of ['crm-events', 'crm-nightly']) {
+    succeeded(await run(join(ROOT, 'infra/teardown'), [name], awsEnv(aws.url)));
+  }
   await assert.rejects(aws.sqs.getQueueUrl({ QueueName: 'crm-nightly' }));
   await aws.sqs.getQueueUrl({ QueueName: 'contact-events' });
 });

@@ -46,6 +46,12 @@ export class Deployed {
     await settle(this.aws, this.name);
   }
 
+  /** As the console would, with none of `infra/teardown`. */
+  async delete(): Promise<void> {
+    await this.aws.cloudFormation.deleteStack({ StackName: this.name });
+    await eventually('the stack to go', () => describe(this.aws, this.name).then(() => false, Boolean));
+  }
+
   async outputs(): Promise<Env> {
     const { Outputs = [] } = await describe(this.aws, this.name);
     return Object.fromEntries(Outputs.map((each) => [present(each.OutputKey), present(each.OutputValue)]));
