@@ -14,7 +14,7 @@ use crate::cli::terminal;
 use crate::engine::fleet::observe::Fleet;
 use crate::engine::store::{Swap, keys};
 use crate::http::save::{Saver, Template};
-use crate::model::error::is_transient;
+use crate::model::error::{BadArgument, is_transient};
 use crate::model::location::Location;
 use crate::model::text::{count, printable, shown, span};
 use crate::model::time::secs;
@@ -280,10 +280,7 @@ async fn permissions(cloud: &Cloud) -> Result<Finding> {
         cloud.sqs.hide(&[(RECEIPT, secs(1))]).await,
     ] {
         // SQS may refuse the receipt for the whole call, and not only for its entry.
-        if let Some(error) = probe
-            .err()
-            .filter(|error| !error.to_string().contains("ReceiptHandle"))
-        {
+        if let Some(error) = probe.err().filter(|error| !error.is::<BadArgument>()) {
             return Err(error);
         }
     }

@@ -8,10 +8,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::Unfinished;
 use crate::engine::meter::{Figures, Meter};
 use crate::engine::worker::{Controls, Stop};
+use crate::model::cause::Kind;
 use crate::model::tally::Tally;
 use crate::model::text::{count, flow, plural, printable, span};
 use crate::policy::failures::judge::Halt;
-use crate::policy::failures::remedy::remedy;
 
 /// From now on, a first SIGTERM or Ctrl-C stops in order, and a second at once. SIGHUP stops in order.
 pub fn catch_signals() -> Result<Controls> {
@@ -66,7 +66,7 @@ pub fn fault(stop: Stop) -> Result<()> {
             let named = denied
                 .iter()
                 .take(20)
-                .map(|(tenant, cause)| format!("\n  {tenant}: {}", printable(cause)));
+                .map(|(tenant, cause)| format!("\n  {tenant}: {}", printable(&cause.text)));
             anyhow!(
                 "all else is finished, but the API keeps refusing {}:{}\n\
              hint: mend the cause and run it again; if such replies are expected, give --dead-on with their status",
@@ -74,17 +74,16 @@ pub fn fault(stop: Stop) -> Result<()> {
                 named.collect::<String>()
             )
         }
-        Stop::Halted(Halt::Typo(cause)) if cause.contains("--require") => anyhow!(
-            "every reply so far lacks the field ({cause})\nhint: check the pointer and the prompt, on a trial with --first and without --require"
-        ),
-        Stop::Halted(Halt::Typo(cause)) if remedy(&cause).is_some() => anyhow!(
-            "every request so far failed alike ({cause})\nhint: {}",
-            remedy(&cause).unwrap_or_default()
-        ),
-        Stop::Halted(Halt::Typo(cause)) => anyhow!(
-            "every request so far failed alike ({cause})\n\
-             hint: check the URL and headers with --dry-run, and run it again; if such replies are expected, give --dead-on with their status"
-        ),
+        Stop::Halted(Halt::Typo(cause)) => {
+            let what = if cause.is(Kind::MissingField) {
+                "every reply so far lacks the field"
+            } else {
+                "every request so far failed alike"
+            };
+            let remedy = cause.remedy().unwrap_or(
+ "check the URL and headers with --dry-run, and run it again; if such replies are expected, give --dead-on with their status");
+            anyhow!("{what} ({cause})\nhint: {remedy}")
+        }
     };
     Err(error.context(Unfinished))
 }

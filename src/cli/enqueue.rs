@@ -91,7 +91,7 @@ impl Args {
         };
         let misfits = producer.misfits()?;
         if !misfits.is_empty() {
-            return Err(input::refusal(&self.input.file, misfits));
+            return Err(input::refusal(&self.input.file, misfits, false));
         }
 
         let site = Site::Cloud(cloud.clone());

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 
+use crate::model::cause::Cause;
 use crate::model::record::Ending;
 use crate::model::tenant::Tenant;
 use crate::model::text::{excerpt, flow, printable, rate_near, span};
-use crate::policy::failures::remedy::remedy;
 
 /// The target of the lines that a terminal shows once for each `kind`.
 pub const RECURRING: &str = "recurring";
@@ -48,13 +48,13 @@ pub enum Event<'a> {
         job: About<'a>,
         /// Which try failed, from 1.
         attempt: u32,
-        cause: &'a str,
+        cause: &'a Cause,
         after: Duration,
     },
     /// `pause` is set for the throttle that began it.
     Throttled {
         job: About<'a>,
-        cause: &'a str,
+        cause: &'a Cause,
         pause: Option<Duration>,
     },
     /// The API keeps refusing the configured rate.
@@ -75,7 +75,7 @@ pub enum Event<'a> {
     },
     OutageBegan {
         tenant: Option<&'a Tenant>,
-        cause: &'a str,
+        cause: &'a Cause,
     },
 
     OutageEnded {
@@ -83,7 +83,7 @@ pub enum Event<'a> {
     },
     /// Jobs keep failing, and nothing shows that it is their own fault.
     Undecided {
-        cause: &'a str,
+        cause: &'a Cause,
         max_outage: Duration,
     },
 }
@@ -108,11 +108,11 @@ impl Event<'_> {
                     info as RECURRING,
                     job,
                     attempt,
-                    hint = remedy(cause),
+                    hint = cause.remedy(),
                     kind = kind_of(cause),
                     "retrying in {}: {}",
                     span(after),
-                    printable(cause)
+                    printable(&cause.text)
                 );
             }
             Event::Throttled {
@@ -124,7 +124,7 @@ impl Event<'_> {
                 job,
                 kind = kind_of(cause),
                 "throttled ({})",
-                printable(cause)
+                printable(&cause.text)
             ),
             Event::Throttled {
                 job,
@@ -136,7 +136,7 @@ impl Event<'_> {
                     job,
                     kind = kind_of(cause),
                     "throttled ({}): pausing for {}",
-                    printable(cause),
+                    printable(&cause.text),
                     span(pause)
                 );
             }
@@ -157,13 +157,13 @@ impl Event<'_> {
                 warn!(
                     tenant = tenant.map(Tenant::as_str),
                     "ten jobs in a row failed, and five others drawn at random ({}): sending only probes until one passes",
-                    printable(cause)
+                    printable(&cause.text)
                 );
             }
             Event::Undecided { cause, max_outage } => warn!(
                 "jobs keep failing ({}), and the API may be at fault, so they spend no attempt for {}; \
      if the jobs are bad, --dead-on or a shorter --max-outage ends them sooner",
-                printable(cause),
+                printable(&cause.text),
                 span(max_outage)
             ),
             Event::OutageEnded { tenant } => {
@@ -174,6 +174,6 @@ impl Event<'_> {
 }
 
 /// A cause without the API's own words, which differ from job to job.
-fn kind_of(cause: &str) -> String {
-    excerpt(cause.split(':').next().unwrap_or_default(), 60)
+fn kind_of(cause: &Cause) -> String {
+    excerpt(cause.text.split(':').next().unwrap_or_default(), 60)
 }

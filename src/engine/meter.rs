@@ -223,7 +223,7 @@ impl Meter {
             let tenant = owner.as_ref();
             self.emit(
                 cause
-                    .as_deref()
+                    .as_ref()
                     .map_or(Event::OutageEnded { tenant }, |cause| Event::OutageBegan {
                         tenant,
                         cause,

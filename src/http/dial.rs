@@ -17,10 +17,11 @@ use tower::{BoxError, ServiceExt};
 use url::Url;
 
 use super::AGENT;
+use super::cause::cause_of;
 use super::tls::Tls;
 use super::versions::{self, Buffers, Lessons};
 use crate::engine::connection::{Dialed, Dialer};
-use crate::model::error::root_cause;
+use crate::model::cause::{Cause, Kind, Misconfiguration};
 use crate::model::text::span;
 use crate::model::time::secs;
 
@@ -72,18 +73,27 @@ impl HttpDialer {
         })
     }
 
-    async fn connect(&self) -> Result<Dialed, BoxError> {
+    async fn connect(&self) -> Result<Dialed, Cause> {
+        let failed = |error: BoxError| cause_of(&*error);
         let origin = self.origin.clone();
         let mut tls = self.tls.identified.clone();
         tls.alpn_protocols = self.lessons.protocols();
         let Some(proxy) = &self.proxy else {
             let direct = HttpsConnector::from((self.tcp.clone(), tls));
-            return self.speak(direct.oneshot(origin).await?, None).await;
+            return self
+                .speak(direct.oneshot(origin).await.map_err(failed)?, None)
+                .await;
         };
         let to_proxy = HttpsConnector::from((self.tcp.clone(), self.tls.anonymous.clone()));
         if !is_https(&origin) {
             return self
-                .speak(to_proxy.oneshot(proxy.uri().clone()).await?, Some(proxy))
+                .speak(
+                    to_proxy
+                        .oneshot(proxy.uri().clone())
+                        .await
+                        .map_err(failed)?,
+                    Some(proxy),
+                )
                 .await;
         }
         let agent = HeaderMap::from_iter([(USER_AGENT, HeaderValue::from_static(AGENT))]);
@@ -92,28 +102,37 @@ impl HttpDialer {
             tunnel = tunnel.with_auth(credentials.clone());
         }
         let tunnelled = HttpsConnector::from((tunnel, tls));
-        self.speak(tunnelled.oneshot(origin).await?, None).await
+        self.speak(tunnelled.oneshot(origin).await.map_err(failed)?, None)
+            .await
     }
 
     /// `proxy` is set if it reads our requests itself.
-    async fn speak<S>(&self, socket: S, proxy: Option<&Intercept>) -> Result<Dialed, BoxError>
+    async fn speak<S>(&self, socket: S, proxy: Option<&Intercept>) -> Result<Dialed, Cause>
     where
         S: Read + Write + Connection + Unpin + Send + 'static,
     {
         if socket.connected().is_negotiated_h2() {
             versions::http2(socket, &self.buffers, self.lessons.clone()).await
         } else {
-            Ok(versions::http1(socket, proxy.cloned()).await?)
+            versions::http1(socket, proxy.cloned()).await
         }
     }
 }
 
 #[async_trait]
 impl Dialer for HttpDialer {
-    async fn dial(&self) -> Result<Dialed, String> {
+    async fn dial(&self) -> Result<Dialed, Cause> {
+        let scheme = self
+            .proxy
+            .as_ref()
+            .and_then(|proxy| proxy.uri().scheme_str());
+        if let Some(scheme) = scheme.filter(|scheme| !matches!(*scheme, "http" | "https")) {
+            let kind = Kind::Connection(Misconfiguration::SocksProxy);
+            return Err(Cause::new(kind, format!("the proxy speaks {scheme}")));
+        }
         match tokio::time::timeout(TIMEOUT, self.connect()).await {
-            Ok(dialed) => dialed.map_err(|error| root_cause(&*error)),
-            Err(_) => Err(format!("timed out after {}", span(TIMEOUT))),
+            Ok(dialed) => dialed,
+            Err(_) => Err(format!("timed out after {}", span(TIMEOUT)).into()),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! All that speaks HTTP: requests to the API, their credentials, and the proxy.
 
 pub mod base;
+mod cause;
 pub mod credentials;
 pub mod dial;
 pub mod form;

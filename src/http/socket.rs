@@ -1,21 +1,35 @@
-//! A socket that gives each request's notice when it has been written to.
+//! A socket that gives each request's notice when it has been written to, and keeps why it broke.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use http::Request;
 use hyper::rt::{Read, ReadBufCursor, Write};
 use parking_lot::Mutex;
 
+use super::cause::cause_of;
 use crate::engine::connection::{Body, Notice};
+use crate::model::cause::Cause;
 
-/// The notices of the requests that the next write will carry.
 #[derive(Clone, Default)]
-pub struct Outbox(Arc<Mutex<Vec<Notice>>>);
+pub struct Outbox(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    /// Of the requests that the next write will carry.
+    notices: Mutex<Vec<Notice>>,
+    broken: OnceLock<Cause>,
+}
 
 impl Outbox {
+    /// HTTP/2 passes on only the text of a socket's error, so the socket's own account comes first.
+    pub fn explain(&self, error: &hyper::Error) -> Cause {
+        let own = self.0.broken.get().filter(|cause| cause.kind.is_some());
+        own.cloned().unwrap_or_else(|| cause_of(error))
+    }
+
     pub fn watching<S>(&self, socket: S) -> Watched<S> {
         Watched {
             socket,
@@ -33,7 +47,7 @@ impl Outbox {
 
     /// A full socket counts too. One congested link must not stop every other.
     fn after<T>(&self, write: T) -> T {
-        let notices = std::mem::take(&mut *self.0.lock());
+        let notices = std::mem::take(&mut *self.0.notices.lock());
         notices.iter().for_each(Notice::give);
         write
     }
@@ -46,7 +60,7 @@ struct Unencoded {
 
 impl Drop for Unencoded {
     fn drop(&mut self) {
-        self.outbox.0.lock().push(self.written.clone());
+        self.outbox.0.notices.lock().push(self.written.clone());
     }
 }
 
@@ -61,7 +75,11 @@ impl<S: Read + Unpin> Read for Watched<S> {
         context: &mut Context<'_>,
         buffer: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_read(context, buffer)
+        let read = Pin::new(&mut self.socket).poll_read(context, buffer);
+        if let Poll::Ready(Err(error)) = &read {
+            self.outbox.0.broken.get_or_init(|| cause_of(error));
+        }
+        read
     }
 }
 

@@ -80,11 +80,9 @@ impl ServerCertVerifier for Verifier {
                 self.provider.clone(),
             )
         };
-        let system = self
-            .system
-            .get_or_init(read)
-            .as_ref()
-            .map_err(Error::clone)?;
+        // A system with no authorities at all trusts nobody.
+        let system = self.system.get_or_init(read).as_ref();
+        let system = system.map_err(|_| CertificateError::UnknownIssuer)?;
         match system.verify_server_cert(certificate, chain, name, ocsp, now) {
             // Its dates are checked before this is found.
             Err(error) if is_an_authority(&error) && self.trusted.contains(certificate) => {
@@ -130,7 +128,7 @@ impl ServerCertVerifier for Verifier {
 }
 
 /// `openssl req -x509` marks its certificate as an authority's, which no server may show as its own.
-fn is_an_authority(error: &Error) -> bool {
+pub fn is_an_authority(error: &Error) -> bool {
     let Error::InvalidCertificate(CertificateError::Other(other)) = error else {
         return false;
     };

@@ -18,10 +18,11 @@ use hyper_util::client::proxy::matcher::Intercept;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use tower::BoxError;
 
 use crate::engine::connection::{Body, Dialed, Link, Lost, Notice};
+
 use crate::http::socket::Outbox;
+use crate::model::cause::Cause;
 use crate::model::error::root_cause;
 use crate::model::time::{ms, secs};
 
@@ -49,20 +50,23 @@ struct Http1 {
 pub async fn http1(
     socket: impl Read + Write + Unpin + Send + 'static,
     proxy: Option<Intercept>,
-) -> hyper::Result<Dialed> {
+) -> Result<Dialed, Cause> {
     let outbox = Outbox::default();
     let (sender, connection) = http1::Builder::new()
         .max_buf_size(BUFFER)
         .handshake(outbox.watching(socket))
-        .await?;
+        .await
+        .map_err(|error| outbox.explain(&error))?;
     Ok(Dialed {
         link: Arc::new(Http1 {
             sender: Mutex::new(sender),
             proxy,
-            outbox,
+            outbox: outbox.clone(),
         }),
         is_multiplexed: false,
-        driver: connection.map(why_closed).boxed(),
+        driver: connection
+            .map(move |ended| why_closed(ended, &outbox))
+            .boxed(),
     })
 }
 
@@ -106,7 +110,10 @@ impl Link for Http1 {
             .sender
             .lock()
             .try_send_request(Request::from_parts(head, body));
-        reply.await.map(with_own_body).map_err(loss)
+        reply
+            .await
+            .map(with_own_body)
+            .map_err(|error| loss(error, &self.outbox))
     }
 
     async fn recover(&self) -> bool {
@@ -197,7 +204,7 @@ pub async fn http2(
     socket: impl Read + Write + Unpin + Send + 'static,
     buffers: &Buffers,
     lessons: Arc<Lessons>,
-) -> Result<Dialed, BoxError> {
+) -> Result<Dialed, Cause> {
     let outbox = Outbox::default();
     let wide = buffers.wide.clone().try_acquire_owned().ok();
     let (window, streams) = if wide.is_some() {
@@ -214,11 +221,12 @@ pub async fn http2(
         // Room for every stream, so that replies which wait for memory cannot block the one being read.
         .initial_connection_window_size((window * streams) as u32)
         .handshake(outbox.watching(socket))
-        .await?;
+        .await
+        .map_err(|error| outbox.explain(&error))?;
     // The server's settings say how many streams it allows. Hyper has no way to wait for them.
     while connection.current_max_send_streams() == 0 {
         if let Ok(ended) = tokio::time::timeout(ms(1), &mut connection).await {
-            return Err(why_closed(ended).into());
+            return Err(why_closed(ended, &outbox));
         }
     }
     let capacity = Arc::new(AtomicUsize::new(
@@ -229,12 +237,14 @@ pub async fn http2(
         capacity: capacity.clone(),
         lessons,
         sent: AtomicUsize::new(0),
-        outbox,
+        outbox: outbox.clone(),
     });
     let driver = std::future::poll_fn(move |context| {
         let _held = &wide;
         capacity.fetch_min(connection.current_max_send_streams(), Ordering::Relaxed);
-        connection.poll_unpin(context).map(why_closed)
+        connection
+            .poll_unpin(context)
+            .map(|ended| why_closed(ended, &outbox))
     });
     Ok(Dialed {
         link,
@@ -270,7 +280,7 @@ impl Link for Http2 {
             if !cause.is_some_and(h2::Error::is_reset) {
                 self.capacity.store(0, Ordering::Relaxed);
             }
-            loss(error)
+            loss(error, &self.outbox)
         })
     }
 
@@ -286,9 +296,9 @@ fn with_own_body(response: Response<Incoming>) -> Response<Body> {
     })
 }
 
-fn why_closed(ended: hyper::Result<()>) -> String {
+fn why_closed(ended: hyper::Result<()>, outbox: &Outbox) -> Cause {
     ended.map_or_else(
-        |error| root_cause(&error),
+        |error| outbox.explain(&error),
         |()| "the server closed the connection".into(),
     )
 }
@@ -306,9 +316,9 @@ fn is_turned_away(error: &h2::Error) -> bool {
     }
 }
 
-fn loss(failure: TrySendError<Request<Body>>) -> Lost {
+fn loss(failure: TrySendError<Request<Body>>, outbox: &Outbox) -> Lost {
     let error = failure.error();
-    let cause = root_cause(error);
+    let cause = outbox.explain(error);
 
     if failure.message().is_some() || http2_error(error).is_some_and(is_turned_away) {
         Lost::Unsent(cause)

@@ -22,6 +22,7 @@ use super::tls::Tls;
 use crate::engine::clock::Clock;
 use crate::engine::connection::{Body, Connection, Lost, Pool, whole_body};
 use crate::engine::handler::{Attempt, Hop, Output, Readiness, Reply, SMALL, Verdict};
+use crate::model::cause::{Cause, Kind, Misconfiguration};
 use crate::model::fault::{Failure, Fault};
 use crate::model::pointer::Pointer;
 use crate::model::secrets::Secrets;
@@ -49,6 +50,11 @@ const REQUEST_IDS: [&str; 9] = [
     "x-amzn-requestid",
     "x-amz-request-id",
     "x-correlation-id",
+];
+/// nginx finishes the handshake with a client whose certificate it refuses, and answers with one of these pages.
+const NO_CERTIFICATE: [&str; 2] = [
+    "<title>400 No required SSL certificate was sent</title>",
+    "<title>400 The SSL certificate error</title>",
 ];
 /// How often in a row a request may be turned away before it counts as a failure.
 const MOST_UNSENT: u32 = 10;
@@ -268,7 +274,7 @@ impl Wire {
             failed(
                 Fault::Error,
                 "the reply broke off",
-                &error.to_string(),
+                &error.to_string().into(),
                 secrets,
             )
         };
@@ -401,7 +407,7 @@ pub fn check_coding(headers: &HeaderMap, secrets: &Secrets) -> Result<(), Verdic
         Some(coding) => Err(failed(
             Fault::Error,
             "the reply is unreadable",
-            &format!("it is in `{coding}`, which was not asked for"),
+            &format!("it is in `{coding}`, which was not asked for").into(),
             secrets,
         )),
         None => Ok(()),
@@ -485,11 +491,9 @@ pub fn after_loss(lost: Lost, hop: &Hop, secrets: &Secrets) -> Verdict {
     }
 }
 
-fn failed(fault: Fault, what: &str, why: &str, secrets: &Secrets) -> Verdict {
-    Verdict::failed(
-        fault,
-        excerpt(&secrets.scrub(format!("{what}: {why}")), 200),
-    )
+fn failed(fault: Fault, what: &str, cause: &Cause, secrets: &Secrets) -> Verdict {
+    let shown = |why: &str| excerpt(&secrets.scrub(format!("{what}: {why}")), 200);
+    Verdict::failed(fault, cause.reworded(shown))
 }
 
 impl Exchange<'_> {
@@ -528,14 +532,15 @@ impl Exchange<'_> {
         match meaning {
             // The API has answered, so no run of these is an outage.
             Meaning::Done => lacking.map_or(Verdict::Done, |field| {
-                Verdict::failed(
-                    Fault::Retry,
-                    format!("{}, with nothing at --require {field}", self.status_line()),
-                )
+                let text = format!("{}, with nothing at --require {field}", self.status_line());
+                Verdict::failed(Fault::Retry, Cause::new(Kind::MissingField, text))
             }),
             Meaning::Throttled(advice) => Verdict::Throttled {
                 advice,
-                cause: with_reply(&(self.status_line() + tokens::mark(refusal)), refusal),
+                cause: Cause {
+                    kind: tokens::are_spent(&self.headers, &self.text).then_some(Kind::OutOfTokens),
+                    text: with_reply(&self.status_line(), refusal),
+                },
             },
             Meaning::Redirect => Verdict::failed(
                 Fault::Rejected,
@@ -551,7 +556,25 @@ impl Exchange<'_> {
                 Fault::Unauthorized,
                 self.status_line() + ", matching --unauthorized-on",
             ),
-            Meaning::Failed(fault) => Verdict::failed(fault, self.status_line()),
+            Meaning::Failed(fault) => Verdict::failed(
+                fault,
+                Cause {
+                    kind: self.misconfiguration().map(Kind::Connection),
+                    text: self.status_line(),
+                },
+            ),
+        }
+    }
+
+    /// These come from a proxy or a gateway, in place of the API's reply.
+    fn misconfiguration(&self) -> Option<Misconfiguration> {
+        let is_titled = |title: &&str| self.is_web_page() && self.text.contains(title);
+        match self.status {
+            407 => Some(Misconfiguration::ProxyLogin),
+            400 if NO_CERTIFICATE.iter().any(is_titled) => {
+                Some(Misconfiguration::ClientCertificate)
+            }
+            _ => None,
         }
     }
 

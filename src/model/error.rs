@@ -14,6 +14,18 @@ impl fmt::Display for Transient {
 
 impl std::error::Error for Transient {}
 
+/// A service let the caller in, and refused what was asked of it.
+#[derive(Debug)]
+pub struct BadArgument(pub String);
+
+impl fmt::Display for BadArgument {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for BadArgument {}
+
 pub fn is_transient(error: &anyhow::Error) -> bool {
     error.is::<Transient>()
 }

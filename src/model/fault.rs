@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::cause::Cause;
+
 /// Why an attempt failed, as far as that decides who is to blame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -41,31 +43,30 @@ impl Fault {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
     pub fault: Fault,
-    pub cause: String,
+    pub cause: Cause,
     /// False if there was no connection or no key, so that nothing of the job reached the API.
     pub was_sent: bool,
 }
 
 impl Failure {
-    pub fn sent(fault: Fault, cause: String) -> Failure {
+    pub fn sent(fault: Fault, cause: impl Into<Cause>) -> Failure {
         Failure {
             fault,
-            cause,
+            cause: cause.into(),
             was_sent: true,
         }
     }
 
-    pub fn of_own_throttle(cause: &str) -> Failure {
-        Failure::sent(
-            Fault::Throttled,
-            format!("{cause}, again and again while other jobs passed"),
-        )
+    pub fn of_own_throttle(cause: &Cause) -> Failure {
+        let cause =
+            cause.reworded(|text| format!("{text}, again and again while other jobs passed"));
+        Failure::sent(Fault::Throttled, cause)
     }
 
-    pub fn unsent(fault: Fault, cause: String) -> Failure {
+    pub fn unsent(fault: Fault, cause: impl Into<Cause>) -> Failure {
         Failure {
             fault,
-            cause,
+            cause: cause.into(),
             was_sent: false,
         }
     }

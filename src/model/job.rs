@@ -43,20 +43,13 @@ impl Job {
     /// Reads a JSON object or a bare URL, and checks all that can be checked without the base URL.
     pub fn parse(text: &str) -> Result<Job, String> {
         let text = text.trim();
-        let starts = |scheme: &str| {
-            text.get(..scheme.len())
-                .is_some_and(|s| s.eq_ignore_ascii_case(scheme))
-        };
-        if (starts("/") && !starts("// ") && !starts("/* "))
-            || starts("http://")
-            || starts("https://")
-        {
+        if is_url(text) {
             return Ok(Job {
                 url: text.into(),
                 ..Job::default()
             });
         }
-        if !starts("{") {
+        if !Job::is_one(text) {
             return Err(
                 r#"not a job: write a JSON object such as {"url": "/users/1"}, or a URL"#.into(),
             );
@@ -83,6 +76,12 @@ impl Job {
             job.payload()?;
         }
         Ok(job)
+    }
+
+    /// Whether `text` is meant as a job, though it may have mistakes.
+    pub fn is_one(text: &str) -> bool {
+        let text = text.trim();
+        text.starts_with('{') || is_url(text)
     }
 
     pub fn id(&self) -> Option<String> {
@@ -181,6 +180,15 @@ impl Job {
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("a job is JSON")
     }
+}
+
+fn is_url(text: &str) -> bool {
+    let starts = |start: &str| {
+        text.get(..start.len())
+            .is_some_and(|it| it.eq_ignore_ascii_case(start))
+    };
+    let is_comment = starts("// ") || starts("/* ");
+    (starts("/") && !is_comment) || starts("http://") || starts("https://")
 }
 
 #[derive(Debug, PartialEq, Eq)]

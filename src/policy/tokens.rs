@@ -1,13 +1,17 @@
 //! Limits on a language model's tokens.
 
+use std::sync::LazyLock;
+
+use http::HeaderMap;
+
+use super::replies::advice::is_remaining;
 use crate::model::json;
+use crate::model::pointer::Pointer;
 
 /// What a request may call the most tokens that its answer may have.
 const ALLOWANCES: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
-const MARK: &str = " for tokens";
-
-pub const REMEDY: &str =
-    "the API is counting tokens; give its limit as --cost-quota, with --cost tokens";
+static ERROR_TYPE: LazyLock<Pointer> =
+    LazyLock::new(|| "/error/type".parse().expect("it is a pointer"));
 
 /// What an API sets aside for a request with this body, before it knows the answer.
 pub fn cost(body: &str) -> u64 {
@@ -23,17 +27,23 @@ pub fn cost(body: &str) -> u64 {
         .saturating_add(allowance.unwrap_or(0))
 }
 
-/// What to add to a throttle's status line. Its own word for tokens may come too late in `reply` to be kept.
-pub fn mark(reply: &str) -> &'static str {
-    if reply.to_ascii_lowercase().contains("tokens") {
-        MARK
-    } else {
-        ""
+/// Whether a throttle is for tokens: its error has that type, as OpenAI's does, or its headers count
+/// tokens and show requests to spare.
+pub fn are_spent(headers: &HeaderMap, body: &str) -> bool {
+    let remaining = |family: &'static str| {
+        let of_family = move |name: &str| is_remaining(name) && name.contains(family);
+        headers
+            .iter()
+            .filter(move |(name, _)| of_family(name.as_str()))
+    };
+    let counts_tokens = remaining("tokens").next().is_some();
+    let has_requests = remaining("requests").all(|(_, left)| left != "0");
+    let kind = ERROR_TYPE.first(body).and_then(|kind| json::scalar(&kind));
+    match kind.as_deref() {
+        Some("tokens") => true,
+        Some("requests") => false,
+        _ => counts_tokens && has_requests,
     }
-}
-
-pub fn are_named_by(cause: &str) -> bool {
-    cause.contains(MARK)
 }
 
 #[cfg(test)]

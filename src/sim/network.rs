@@ -20,6 +20,7 @@ use crate::http::hosts::Hosts;
 use crate::http::proxy::in_process::InProcess;
 use crate::http::requests::Http;
 use crate::http::{pages, proxy, requests, wire};
+use crate::model::cause::Cause;
 use crate::model::time::secs;
 use crate::policy::replies::rules::{Action, Rules};
 
@@ -72,7 +73,7 @@ pub fn handler(api: Api, is_proxied: bool, clock: Clock) -> Arc<dyn Handler> {
 
 #[async_trait]
 impl Dialer for Api {
-    async fn dial(&self) -> Result<Dialed, String> {
+    async fn dial(&self) -> Result<Dialed, Cause> {
         let network = self.0.lock().network;
         let owes_handshake = self.0.lock().hides_handshakes;
         if !owes_handshake {

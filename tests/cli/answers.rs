@@ -152,17 +152,24 @@ fn the_proxy_counts_each_calls_tokens() {
 }
 
 #[test]
-fn a_throttle_that_names_tokens_brings_the_advice_to_count_them() {
-    let late = format!("{} 50,000 input tokens per minute", "Sorry. ".repeat(30));
-    let api = Api::start(move |hit| {
-        if hit.index == 0 {
-            status(429).header("retry-after", 1).body(&late)
-        } else {
-            status(200)
-        }
-    });
-    assert_has(
-        &Dir::of(&api, &jobs(3)).run("run jobs", 0).err(),
-        "--cost-quota, with --cost tokens",
-    );
+fn only_a_throttle_for_tokens_brings_the_advice_to_count_them() {
+    let throttle = || status(429).header("retry-after-ms", 50);
+    let counted = |requests: u32| {
+        throttle()
+            .header("anthropic-ratelimit-input-tokens-remaining", 200)
+            .header("anthropic-ratelimit-requests-remaining", requests)
+    };
+    for (reply, is_advised) in [
+        (throttle().body(json!({"error": {"type": "tokens"}})), true),
+        (counted(49), true),
+        (counted(0), false),
+        (throttle().body("Too many calls to /v1/tokens"), false),
+    ] {
+        let api = Api::start(move |hit| match hit.index {
+            0 => reply.clone(),
+            _ => status(200),
+        });
+        let said = Dir::of(&api, &jobs(3)).run("run jobs", 0).err();
+        assert_eq!(said.contains("--cost tokens"), is_advised, "{said}");
+    }
 }

@@ -259,3 +259,19 @@ fn a_job_that_cannot_connect_spends_no_quota() {
     let _api = Api::listen(&address.to_string(), None, |_| status(200));
     run.exits(0);
 }
+
+#[test]
+fn no_words_in_a_reply_stop_a_run() {
+    for words in [
+        "certificate expired",
+        "UnknownIssuer",
+        "no array at --bulk-reply",
+    ] {
+        let api = Api::start(move |hit| match hit.target.as_str() {
+            "/j0" => status(422).body(json!({"message": words})),
+            _ => status(200),
+        });
+        let run = Dir::of(&api, &jobs(4)).run("run jobs --concurrency 1", 1);
+        assert_has(&run.err(), "3 done, 1 dead");
+    }
+}

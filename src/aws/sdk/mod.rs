@@ -11,6 +11,7 @@ use super::s3::Folder;
 use super::sqs::Sqs;
 use super::table::Dynamo;
 use crate::engine::clock::Clock;
+use crate::model::error::BadArgument;
 use crate::model::error::{Transient, root_cause};
 use crate::model::location::InBucket;
 use crate::model::text::{excerpt, printable};
@@ -217,6 +218,8 @@ where
         anyhow!(
             "{permission} is denied on {resource} ({detail})\nhint: allow {permission} for this role or user"
         )
+    } else if among(&["ReceiptHandle", "InvalidParameterValue"]) {
+        BadArgument(format!("{permission} on {resource} failed: {detail}")).into()
     } else {
         anyhow!("{permission} on {resource} failed: {detail}")
     }

@@ -11,6 +11,7 @@ use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
 
 use super::Notice;
+use crate::model::cause::Cause;
 
 pub type Body = BoxBody<Bytes, io::Error>;
 
@@ -18,12 +19,12 @@ pub type Body = BoxBody<Bytes, io::Error>;
 #[derive(Clone, Debug)]
 pub enum Lost {
     /// It provably never reached the API.
-    Unsent(String),
+    Unsent(Cause),
     /// The link closed after it had been kept alive, perhaps just as the request arrived.
-    Stale(String),
-    Closed(String),
+    Stale(Cause),
+    Closed(Cause),
     /// Something came back that is not a reply we can read.
-    Garbled(String),
+    Garbled(Cause),
 }
 
 #[async_trait]
@@ -42,12 +43,12 @@ pub struct Dialed {
     pub link: Arc<dyn Link>,
     pub is_multiplexed: bool,
     /// Must run for the link to work. It ends, saying why, when the link closes or is dropped.
-    pub driver: BoxFuture<'static, String>,
+    pub driver: BoxFuture<'static, Cause>,
 }
 
 #[async_trait]
 pub trait Dialer: Send + Sync {
-    async fn dial(&self) -> Result<Dialed, String>;
+    async fn dial(&self) -> Result<Dialed, Cause>;
 }
 
 pub fn whole_body(bytes: impl Into<Bytes>) -> Body {

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::Notice;
 use super::link::{Body, Dialed, Dialer, Link, Lost};
+use crate::model::cause::Cause;
 use crate::model::time::{ms, secs};
 
 /// A router may silently drop a link that is idle for longer.
@@ -45,7 +46,7 @@ impl Entry {
 
 #[derive(Clone)]
 struct FailedDial {
-    cause: String,
+    cause: Cause,
     at: Instant,
 }
 
@@ -145,7 +146,7 @@ impl State {
         }
     }
 
-    fn take(&mut self, new_since: Option<Instant>) -> Option<Result<Way, String>> {
+    fn take(&mut self, new_since: Option<Instant>) -> Option<Result<Way, Cause>> {
         let is_new = |entry: &Entry| entry.used_at.is_none() || Some(entry.opened_at) >= new_since;
         let is_fit = |id: &u64| is_new(&self.links[id]) && self.links[id].room() > 0;
         let Some(id) = self.with_room.iter().copied().find(is_fit) else {
@@ -228,7 +229,7 @@ impl Pool {
     pub async fn connection(
         self: &Arc<Self>,
         new_since: Option<Instant>,
-    ) -> Result<Connection, String> {
+    ) -> Result<Connection, Cause> {
         self.state.lock().askers += 1;
         let _asker = Asker(self);
         loop {
@@ -300,7 +301,7 @@ impl Pool {
         }
     }
 
-    fn fail(&self, cause: String) {
+    fn fail(&self, cause: Cause) {
         self.change(|state| {
             state.failures.push_back(FailedDial {
                 cause,

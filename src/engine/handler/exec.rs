@@ -224,7 +224,7 @@ fn verdict(status: ExitStatus, stdout: Option<&str>, stderr: &str) -> Verdict {
             let advice = stdout.and_then(|seconds| from_seconds(seconds.trim().parse().ok()?));
             Verdict::Throttled {
                 advice: advice.map(|wait| wait.min(LONGEST_WAIT)),
-                cause,
+                cause: cause.into(),
             }
         }
         _ => Verdict::failed(Fault::Retry, cause),

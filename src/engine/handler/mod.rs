@@ -21,6 +21,7 @@ use super::connection::{Connection, Pool};
 use super::limiter::Limiter;
 use super::meter::Meter;
 use crate::engine::event::About;
+use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault};
 use crate::model::job::Opaque;
 use crate::model::json;
@@ -134,7 +135,7 @@ pub enum Verdict {
     Done,
     Throttled {
         advice: Option<Duration>,
-        cause: String,
+        cause: Cause,
     },
     Failed(Failure),
     /// The attempt goes on with another request, which needs its own permit.
@@ -157,7 +158,7 @@ pub enum Verdict {
     Broken(String),
     /// The proxy turned one of its calls away, so its failure is not its own. It may have been `throttled`.
     Postponed {
-        throttled: Option<String>,
+        throttled: Option<Cause>,
     },
 }
 
@@ -178,8 +179,8 @@ impl Verdict {
         }
     }
 
-    pub fn failed(fault: Fault, cause: impl Into<String>) -> Verdict {
-        Verdict::Failed(Failure::sent(fault, cause.into()))
+    pub fn failed(fault: Fault, cause: impl Into<Cause>) -> Verdict {
+        Verdict::Failed(Failure::sent(fault, cause))
     }
 }
 

@@ -17,6 +17,7 @@ use crate::engine::connection::{Connection, Notice, Starts};
 use crate::engine::event::Event;
 use crate::engine::meter::{Blocker, Meter};
 use crate::engine::store::{Contended, Item, Names, Store};
+use crate::model::cause::Kind;
 use crate::model::error::is_transient;
 use crate::model::tenant::Tenant;
 use crate::model::text::span;
@@ -29,7 +30,6 @@ use crate::policy::limits::pause::Pause;
 use crate::policy::limits::quota::{Amount, Balance, Unit};
 use crate::policy::limits::rate::{Limit, Spacing};
 use crate::policy::limits::reservation::Timeline;
-use crate::policy::tokens;
 
 /// A job that has just started counts as a caller for this long, or a whole hand of them would start at once.
 const FIRST_CALL_TAKES: Duration = ms(50);
@@ -328,12 +328,7 @@ impl<P: Pace> Budget<P> {
             && let Some(ceiling) = state.pause.learn(now)
         {
             // A lower --rate is no remedy for a limit on tokens.
-            if !state
-                .pause
-                .said
-                .as_deref()
-                .is_some_and(tokens::are_named_by)
-            {
+            if !state.pause.is_for_tokens() {
                 self.meter.emit(Event::RateLowered {
                     per_second: ceiling.per_second,
                 });
@@ -654,11 +649,11 @@ impl<P: Pace> Limiter for Budget<P> {
 
 impl<P: Pace> Issuer for Budget<P> {
     fn hear(&self, tenant: Option<&Tenant>, sent_at: Time, signal: Signal) {
-        if matches!(signal, Signal::Throttled { cause, .. } if tokens::are_named_by(cause))
+        if matches!(signal, Signal::Throttled { cause, .. } if cause.is(Kind::OutOfTokens))
             && !self.settings.counts_costs()
         {
             static TOLD: Once = Once::new();
-            TOLD.call_once(|| tracing::warn!("{}", tokens::REMEDY));
+            TOLD.call_once(|| tracing::warn!("{}", Kind::OutOfTokens.remedy()));
         }
         if let Some(tenant) = tenant {
             return self.tenants.hear(tenant, sent_at, signal);

@@ -79,7 +79,8 @@ impl<P: Pace> Budget<P> {
             news.until = Time(0);
         }
         if news.until > now.max(control.throttle.until) {
-            control.refusal = state.pause.said.as_deref().map(String::from);
+            control.refusal = state.pause.said.as_deref().map(ToString::to_string);
+            control.is_for_tokens = state.pause.is_for_tokens();
         }
         if news.until > now || news.ceiling.is_some() {
             let period = control.limit(self.settings.limit, now).period();

@@ -11,6 +11,7 @@ use super::Tenants;
 use crate::engine::connection::{Connection, Pool};
 use crate::engine::event::{About, Event};
 use crate::engine::meter::{Blocker, Meter};
+use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault};
 use crate::model::tenant::Tenant;
 use crate::model::text::excerpt;
@@ -28,7 +29,7 @@ pub enum Signal<'a> {
     Admitted { rest: Option<Duration> },
     Throttled {
         advice: Option<Duration>,
-        cause: &'a str,
+        cause: &'a Cause,
         job: About<'a>,
     },
 }
@@ -90,11 +91,9 @@ impl Wish<'_> {
         let Some(pool) = self.pool else {
             return Ok(Connection::default());
         };
-        let unreachable = |why: String| {
-            Failure::unsent(
-                Fault::Unavailable,
-                excerpt(&format!("cannot connect: {why}"), 200),
-            )
+        let unreachable = |cause: Cause| {
+            let cause = cause.reworded(|why| excerpt(&format!("cannot connect: {why}"), 200));
+            Failure::unsent(Fault::Unavailable, cause)
         };
         pool.connection(self.new_since).await.map_err(unreachable)
     }

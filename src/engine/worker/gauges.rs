@@ -4,6 +4,7 @@ use super::Worker;
 use super::lane::Lane;
 use super::schedule::Situation;
 use crate::engine::meter::{Blocker, Gauges, HeldUp, MOST_LISTED, Standings};
+use crate::model::cause::Cause;
 use crate::model::tenant::Tenant;
 use crate::model::text::excerpt;
 use crate::model::time::{Time, ms, secs};
@@ -80,11 +81,11 @@ impl Worker {
 }
 
 fn held_up(tenant: &Tenant, lane: &Lane, scope: &Scope) -> Option<HeldUp> {
-    let held_up = |why: Blocker, said: Option<&str>, until: Option<Time>| {
+    let held_up = |why: Blocker, said: Option<&Cause>, until: Option<Time>| {
         Some(HeldUp {
             tenant: tenant.clone(),
             why,
-            said: said.map(|said| excerpt(said, 100)),
+            said: said.map(|said| excerpt(&said.text, 100)),
             until,
         })
     };

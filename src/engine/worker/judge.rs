@@ -12,6 +12,7 @@ use crate::engine::event::Event;
 use crate::engine::handler::{Answer, Hop, Output, Reply, Verdict};
 use crate::engine::limiter::{Permit, Signal};
 use crate::engine::meter::Meter;
+use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::message::Step;
@@ -34,7 +35,7 @@ const REVIEWS_APART: Duration = ms(20);
 /// A job whose failure awaits a ruling.
 pub struct Failed {
     job: Held,
-    cause: String,
+    cause: Cause,
     /// How long the API asked this job to wait.
     advice: Option<Duration>,
     output: Output,
@@ -232,7 +233,7 @@ impl Judging {
         &mut self,
         mut job: Held,
         advice: Option<Duration>,
-        cause: &str,
+        cause: &Cause,
         heard: Heard,
         permit: &Permit,
         now: Time,
@@ -259,7 +260,7 @@ impl Judging {
             cause,
             job: job.attempt.about(),
         });
-        job.note(heard.output.as_try(cause, now));
+        job.note(heard.output.as_try(&cause.text, now));
         self.onward.push_back(onward(job));
     }
 
@@ -354,7 +355,8 @@ impl Judging {
         if job.size() > 1 || !matches!(failure.fault, Fault::Rejected | Fault::Hopeless) {
             output.shrink();
         }
-        let said = with_reply(&failure.cause, output.body.as_deref().unwrap_or_default());
+        let body = output.body.as_deref().unwrap_or_default();
+        let said = failure.cause.reworded(|text| with_reply(text, body));
         let is_shared_key = (job.owner().is_none() && failure.fault == Fault::Unauthorized)
             || self.judge.scopes().api().trouble() == Some(Trouble::Credentials);
         if failure.fault.is_denial() && is_shared_key {
@@ -445,9 +447,9 @@ impl Judging {
         job.edit().stamp.history = history;
         let denial = self.judge.death_by_denial(job.owner(), now);
         if denial.is_some() || ruling == Ruling::Dead {
-            return self.end(job, denial.or(Some(cause)), output, took);
+            return self.end(job, denial.or(Some(cause.text)), output, took);
         }
-        job.note(output.as_try(&cause, history.failed_at.unwrap_or(now)));
+        job.note(output.as_try(&cause.text, history.failed_at.unwrap_or(now)));
         let mut backoff = self.backoff;
         if ruling == Ruling::Free {
             self.explain(&history, &cause, now);
@@ -468,7 +470,7 @@ impl Judging {
         });
     }
 
-    fn explain(&mut self, history: &History, cause: &str, now: Time) {
+    fn explain(&mut self, history: &History, cause: &Cause, now: Time) {
         let is_long = history
             .failing_since
             .is_some_and(|since| now - since >= EXPLAINS_AFTER);

@@ -32,6 +32,7 @@ pub use self::template::{BodyTemplate, HeaderTemplate, UrlTemplate, unfilled};
 use self::warnings::Warnings;
 use self::workbook::Workbook;
 use crate::model::envelope::Envelope;
+use crate::model::job::Job;
 use crate::model::message::Message;
 use crate::model::tenant;
 use crate::model::text::{excerpt, shown};
@@ -70,6 +71,7 @@ pub fn read(
         staged: Staged::new().context(SCRATCH)?,
         stored: Ok(()),
         problems: Vec::new(),
+        non_jobs: 0,
         warnings: Warnings::default(),
     };
     let mut name = path.as_os_str().to_owned();
@@ -94,6 +96,7 @@ pub fn read(
         mut staged,
         stored,
         mut problems,
+        non_jobs,
         warnings,
         ..
     } = reading;
@@ -106,7 +109,8 @@ pub fn read(
     if problems.is_empty() {
         Ok(staged)
     } else {
-        Err(refusal(path, problems))
+        let seems_a_table = non_jobs == problems.len();
+        Err(refusal(path, problems, seems_a_table))
     }
 }
 
@@ -129,6 +133,8 @@ struct Reading<'a> {
     staged: Staged,
     stored: Result<()>,
     problems: Vec<Problem>,
+    /// How many of those are lines that were to be jobs, and look like none.
+    non_jobs: usize,
     warnings: Warnings,
 }
 
@@ -290,6 +296,8 @@ impl Reading<'_> {
 
     fn take_text(&mut self, line: u64, text: &str) -> bool {
         let row = self.row(line, text);
+        let wants_job = matches!(self.settings.shape, Shape::Job);
+        self.non_jobs += usize::from(row.is_err() && wants_job && !Job::is_one(text));
         self.take(line, row)
     }
 

@@ -15,7 +15,7 @@ pub struct Problem {
 }
 
 /// The error for a file with `problems`, which lists the first of them.
-pub fn refusal(path: &Path, mut problems: Vec<Problem>) -> anyhow::Error {
+pub fn refusal(path: &Path, mut problems: Vec<Problem>, seems_a_table: bool) -> anyhow::Error {
     problems.sort_by_key(|problem| problem.line);
     let name = shown(path);
     let listed = problems
@@ -27,10 +27,7 @@ pub fn refusal(path: &Path, mut problems: Vec<Problem>) -> anyhow::Error {
     } else {
         String::new()
     };
-    let is_table = problems
-        .iter()
-        .all(|problem| problem.cause.starts_with("not a job"));
-    let hint = if is_table {
+    let hint = if seems_a_table {
         "; for CSV, TSV or a list of ids under a header, give --url-template"
     } else {
         ", or leave their rows out with --where"

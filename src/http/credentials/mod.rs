@@ -24,6 +24,7 @@ use crate::engine::retry::patiently;
 use crate::http::base::Base;
 use crate::http::target::{Target, url_for};
 use crate::http::template::{Place, Reference, Template};
+use crate::model::cause::Cause;
 use crate::model::error::Transient;
 use crate::model::fault::{Failure, Fault};
 use crate::model::job::header;
@@ -81,20 +82,20 @@ impl Keys {
 #[derive(Clone, Debug)]
 pub struct Refusal {
     pub fault: Fault,
-    pub cause: String,
+    pub cause: Cause,
 }
 
 impl Refusal {
     fn denied(cause: String) -> Refusal {
         Refusal {
             fault: Fault::Unauthorized,
-            cause,
+            cause: cause.into(),
         }
     }
 
     fn into_error(self, hint: &str) -> anyhow::Error {
         match self.fault {
-            Fault::Unavailable => Transient(self.cause).into(),
+            Fault::Unavailable => Transient(self.cause.text).into(),
             _ => anyhow!("{}\nhint: {hint}", self.cause),
         }
     }

@@ -17,10 +17,12 @@ use url::form_urlencoded::byte_serialize;
 use super::cache::Fetched;
 use super::{Refusal, Template};
 use crate::files::replace::Draft;
+use crate::http::cause::cause_of;
 use crate::http::dial::Route;
 use crate::http::side::side_client;
 use crate::http::target::url_for;
-use crate::model::error::root_cause;
+use crate::model::cause::Cause;
+
 use crate::model::fault::Fault;
 use crate::model::secrets::Secrets;
 use crate::model::tenant::Tenant;
@@ -108,17 +110,18 @@ impl OAuth {
         let newest = |given: &String| self.replaced.lock().get(given).unwrap_or(given).clone();
         let refresh_token = grant.refresh_token.as_ref().map(newest);
         refresh_token.iter().for_each(|token| secrets.add(token));
-        let refusal = |fault: Fault, why: &str| {
+        let shown = |why: &str| {
             let why = excerpt(&secrets.scrub(why.into()), 200);
-            Refusal {
-                fault,
-                cause: format!("cannot get an OAuth token: {why}"),
-            }
+            format!("cannot get an OAuth token: {why}")
+        };
+        let refusal = |fault: Fault, cause: Cause| Refusal {
+            fault,
+            cause: cause.reworded(shown),
         };
         let lost =
-            |error: reqwest::Error| refusal(Fault::Unavailable, &root_cause(&error.without_url()));
+            |error: reqwest::Error| refusal(Fault::Unavailable, cause_of(&error.without_url()));
         let url = url_for(&self.settings.token_url, tenant)
-            .map_err(|why| refusal(Fault::Unauthorized, &why))?;
+            .map_err(|why| refusal(Fault::Unauthorized, why.into()))?;
         let mut response = self
             .request(url, grant, refresh_token.as_deref())
             .send()
@@ -143,7 +146,7 @@ impl OAuth {
             let description = secrets.scrub(description.into());
             return Err(refusal(
                 fault,
-                &with_reply(&format!("HTTP {status}, {error}"), &description),
+                with_reply(&format!("HTTP {status}, {error}"), &description).into(),
             ));
         };
         // Some servers write the number as a string.

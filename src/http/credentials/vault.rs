@@ -81,7 +81,7 @@ impl Vault {
             } else {
                 Fault::Unauthorized
             },
-            cause: format!("{error:#}").replace("\nhint: ", "; "),
+            cause: format!("{error:#}").replace("\nhint: ", "; ").into(),
         })?;
         Ok(Fetched {
             value: value.into(),

@@ -18,6 +18,7 @@ use super::base::Base;
 use super::credentials::Keys;
 use super::wire::Exchange;
 use crate::engine::handler::Verdict;
+use crate::model::cause::Cause;
 use crate::model::fault::Fault;
 use crate::model::job::{Job, fingerprint};
 use crate::model::json;
@@ -419,6 +420,6 @@ impl Drop for Paging {
     }
 }
 
-fn hopeless(cause: impl Into<String>) -> Verdict {
+fn hopeless(cause: impl Into<Cause>) -> Verdict {
     Verdict::failed(Fault::Hopeless, cause)
 }

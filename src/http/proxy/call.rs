@@ -28,7 +28,7 @@ use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::tenant::Tenant;
 use crate::model::time::{Time, ms, secs};
-use crate::policy::failures::remedy::remedy;
+
 use crate::policy::failures::scopes::Throttle;
 use crate::policy::limits::tenant::Holdup;
 use crate::policy::replies::meaning::Meaning;
@@ -487,7 +487,9 @@ impl Call {
 
     /// A job answers for its own calls to the worker's judge, so they count in no second breaker.
     fn failed(&self, failure: Failure, sent: Sent) -> Refusal {
-        let hint = remedy(&failure.cause)
+        let hint = failure
+            .cause
+            .remedy()
             .map(|remedy| format!("; {remedy}"))
             .unwrap_or_default();
         let refusal = Refusal::new(StatusCode::BAD_GATEWAY, format!("{}{hint}", failure.cause));

@@ -8,6 +8,7 @@ use tokio::sync::Notify;
 
 use crate::engine::clock::Clock;
 use crate::engine::meter::{Blocker, Meter};
+use crate::model::cause::Cause;
 use crate::model::fault::Failure;
 use crate::model::history::History;
 use crate::model::tenant::Owner;
@@ -79,7 +80,7 @@ impl Door {
     }
 
     /// What the API said, if it has throttled `owner` and nothing has passed since.
-    pub fn throttle(&self, owner: &Owner) -> Option<String> {
+    pub fn throttle(&self, owner: &Owner) -> Option<Cause> {
         let state = self.state.lock();
         let scope = state.scopes.of(owner);
         scope.throttled_since().map(|_| scope.said.clone())
@@ -230,7 +231,7 @@ impl Sent<'_> {
         mut self,
         history: &mut History,
         advice: Option<Duration>,
-        said: &str,
+        said: &Cause,
     ) -> Throttle {
         let throttle =
             self.tell(|scopes, ticket, now| scopes.throttled(ticket, history, advice, said, now));

@@ -16,6 +16,7 @@ use crate::engine::handler::{Attempt, Handler, ProxyAccess, Readiness, Reply, Su
 use crate::engine::limiter::Limiter;
 use crate::engine::meter::Meter;
 use crate::http::credentials::Keys;
+use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault};
 use crate::model::message::{Message, nonce};
 use crate::model::tenant::Tenant;
@@ -46,7 +47,7 @@ pub struct Calls {
     pub last_sent_at: Option<Time>,
     pub was_turned_away: bool,
     /// What the API said, if that is why.
-    pub throttled: Option<String>,
+    pub throttled: Option<Cause>,
     /// How the last one failed, unless that was plainly the call's own fault.
     pub last_failure: Option<Failure>,
 }
@@ -68,7 +69,9 @@ impl Calls {
                 if fault != Fault::Hopeless || self.was_turned_away =>
             {
                 Verdict::Failed(Failure {
-                    cause: format!("{cause}; its last call: {}", call.cause),
+                    cause: call
+                        .cause
+                        .reworded(|last| format!("{cause}; its last call: {last}")),
                     ..call
                 })
             }
@@ -188,7 +191,7 @@ impl Handler for Proxied {
         if let Verdict::Failed(Failure { cause, .. }) | Verdict::Throttled { cause, .. } =
             &mut reply.verdict
         {
-            *cause = secrets.scrub(std::mem::take(cause));
+            *cause = cause.reworded(|text| secrets.scrub(text.into()));
         }
         let calls = std::mem::take(&mut *session.calls.lock());
         reply.last_call_at = calls.last_call_at();

@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 
 use crate::engine::handler::{Answer, Output, Verdict};
 use crate::http::wire::{Exchange, Wire};
+use crate::model::cause::{Cause, Kind};
 use crate::model::fault::{Failure, Fault};
 use crate::model::job::{Job, fingerprint};
 use crate::model::json;
@@ -15,7 +16,7 @@ use crate::model::pointer::Pointer;
 use crate::model::secrets::Secrets;
 use crate::model::text::{plural, with_reply};
 use crate::policy::bulk::Piece;
-use crate::policy::failures::remedy::NO_ARRAY;
+
 use crate::policy::replies::meaning::Meaning;
 
 const JOBS: &str = r#""{jobs}""#;
@@ -179,10 +180,11 @@ impl Bulk {
             (None, Some(_), _) if is_taken && !exchange.is_whole => {
                 unsure("the reply is too long to read; raise --max-body, or lower --bulk")
             }
-            (None, Some(place), _) if exchange.meaning == Meaning::Done => unsure(&with_reply(
-                &format!("the reply has {NO_ARRAY} {place}"),
-                exchange.output.body.as_deref().unwrap_or_default(),
-            )),
+            (None, Some(place), _) if exchange.meaning == Meaning::Done => {
+                let why = format!("{UNSURE}: the reply has no array at --bulk-reply {place}");
+                let text = with_reply(&why, exchange.output.body.as_deref().unwrap_or_default());
+                Verdict::failed(Fault::Hopeless, Cause::new(Kind::MissingAnswers, text))
+            }
             (
                 None,
                 Some(_),

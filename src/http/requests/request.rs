@@ -93,7 +93,7 @@ impl Http {
             .wire
             .credentials
             .shown(job.tenant()?.or(message.tenant.clone()).as_ref())
-            .map_err(|refusal| refusal.cause)?;
+            .map_err(|refusal| refusal.cause.text)?;
         let Request {
             method,
             mut url,

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use super::breaker::{Seq, Trouble};
 use super::scopes::{Change, FORGOTTEN_AFTER, Scope, Scopes, Throttle, Ticket};
+use crate::model::cause::{Cause, Kind};
 use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::tenant::{Owner, Tenant};
 use crate::model::time::{Time, secs};
 use crate::policy::failures::breaker::STREAK;
-use crate::policy::failures::remedy::dooms_the_batch;
 
 /// How long a failure stays parked for each [`Prospect`].
 const WAIT_FOR_REPLY: Duration = secs(30);
@@ -53,11 +53,11 @@ pub struct Ruled<T> {
 /// A reason to stop a batch that cannot succeed as it is set up, with what the API said.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Halt {
-    Credentials(String),
-    Throttled(String),
-    Typo(String),
+    Credentials(Cause),
+    Throttled(Cause),
+    Typo(Cause),
     /// Only these tenants' jobs are left.
-    Tenants(Vec<(Tenant, String)>),
+    Tenants(Vec<(Tenant, Cause)>),
 }
 
 /// What more a scope will hear, the least first.
@@ -102,8 +102,8 @@ struct Case<T> {
 /// The start of a run in which every request has failed in the same way.
 #[derive(Default)]
 struct Alike {
-    cause: Option<String>,
-    said: String,
+    cause: Option<Cause>,
+    said: Cause,
     /// Of the first requests, how many have failed and how many have said nothing.
     failed: u64,
     skipped: u64,
@@ -166,7 +166,7 @@ impl<T> Judge<T> {
         ticket: &Ticket,
         history: &mut History,
         advice: Option<Duration>,
-        said: &str,
+        said: &Cause,
         now: Time,
     ) -> Throttle {
         let throttle = self.scopes.throttled(ticket, history, advice, said, now);
@@ -178,7 +178,7 @@ impl<T> Judge<T> {
     }
 
     /// The job's own calls were throttled until the proxy turned them away.
-    pub fn held_back(&mut self, ticket: &Ticket, said: &str, now: Time) {
+    pub fn held_back(&mut self, ticket: &Ticket, said: &Cause, now: Time) {
         self.throttled(ticket, &mut History::default(), None, said, now);
         self.in_doubt_since = self
             .scopes
@@ -192,7 +192,7 @@ impl<T> Judge<T> {
         &mut self,
         ticket: Ticket,
         failure: Failure,
-        said: &str,
+        said: &Cause,
         mut history: History,
         job: T,
         now: Time,
@@ -240,12 +240,17 @@ impl<T> Judge<T> {
         );
     }
 
-    fn compare_with_the_start(&mut self, case: &Case<T>, said: &str, now: Time) {
+    fn compare_with_the_start(&mut self, case: &Case<T>, said: &Cause, now: Time) {
         let Failure { fault, cause, .. } = &case.failure;
         let has_lasted =
             self.failing_for(&case.history, now) >= ALIKE_FOR && case.history.failures > 1;
-        let is_set_up_wrong =
-            dooms_the_batch(said, case.ticket.owner.is_some()) && !self.is_overdue(case, now);
+        let dooms_the_batch = match cause.kind {
+            Some(Kind::MissingAnswers) => true,
+            // One tenant's host says nothing of the others'.
+            Some(Kind::Connection(_)) => case.ticket.owner.is_none(),
+            _ => false,
+        };
+        let is_set_up_wrong = dooms_the_batch && !self.is_overdue(case, now);
         // A refused key has its own rule, and a rule of the user's says that the reply was expected.
         let is_no_typo = fault.is_denial() || *fault == Fault::Hopeless;
         self.alike.take_if(|alike| {
@@ -474,6 +479,7 @@ impl<T> Judge<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::cause::Misconfiguration;
     use crate::model::time::ms;
 
     use Ruling::{Charged, Dead, Free};
@@ -513,7 +519,7 @@ mod tests {
                 self.judge.failed(
                     ticket,
                     failure.clone(),
-                    "no",
+                    &"no".into(),
                     self.histories[job],
                     job,
                     self.now,
@@ -536,7 +542,7 @@ mod tests {
                 &ticket,
                 &mut self.histories[job],
                 Some(secs(seconds)),
-                "no",
+                &"no".into(),
                 self.now,
             )
         }
@@ -562,7 +568,7 @@ mod tests {
     }
 
     fn of(fault: Fault) -> Failure {
-        Failure::sent(fault, "no".into())
+        Failure::sent(fault, "no")
     }
 
     #[test]
@@ -571,10 +577,7 @@ mod tests {
             (of(Fault::Error), vec![Charged, Dead]),
             (of(Fault::Unavailable), vec![Free, Free, Charged, Dead]),
             (of(Fault::Forbidden), vec![Free, Free, Dead]),
-            (
-                Failure::unsent(Fault::Unavailable, "no".into()),
-                vec![Free; 9],
-            ),
+            (Failure::unsent(Fault::Unavailable, "no"), vec![Free; 9]),
         ] {
             let mut court = Court::new(false);
             for ruling in expected {
@@ -701,7 +704,7 @@ mod tests {
         let history = &mut court.histories[0];
         let first = court
             .judge
-            .throttled(&overtaken, history, None, "no", court.now);
+            .throttled(&overtaken, history, None, &"no".into(), court.now);
         assert_eq!(first, GoesAhead);
         assert_eq!(
             [0; 6].map(|job| court.throttle(job, 1)),
@@ -712,17 +715,14 @@ mod tests {
     #[test]
     fn a_fault_in_the_set_up_stops_a_run_though_another_failure_came_first() {
         let mut court = Court::new(true);
-        let said = "received fatal alert: CertificateRequired";
-        court.fail(
-            0..1,
-            Failure::sent(Fault::Unavailable, "connection reset".into()),
-        );
+        let said = Cause::new(Kind::Connection(Misconfiguration::ClientCertificate), "no");
+        court.fail(0..1, Failure::sent(Fault::Unavailable, "connection reset"));
         let ticket = court.send(1);
-        let failure = Failure::sent(Fault::Unavailable, said.into());
+        let failure = Failure::sent(Fault::Unavailable, said.clone());
         court
             .judge
-            .failed(ticket, failure, said, History::default(), 1, court.now);
-        assert_eq!(court.judge.halt_all(), Some(Halt::Typo(said.into())));
+            .failed(ticket, failure, &said, History::default(), 1, court.now);
+        assert_eq!(court.judge.halt_all(), Some(Halt::Typo(said)));
     }
 
     #[test]

@@ -8,5 +8,5 @@ pub mod breaker;
 pub mod draw;
 mod health;
 pub mod judge;
-pub mod remedy;
+
 pub mod scopes;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::breaker::{Breaker, Mark, Outage, Seq, Trouble};
 use super::draw::Draw;
 use super::health::Health;
+use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::tenant::{Owner, Tenant};
@@ -53,7 +54,7 @@ pub enum Throttle {
 /// A breaker has opened, or with no `cause`, closed.
 pub struct Change {
     pub owner: Owner,
-    pub cause: Option<String>,
+    pub cause: Option<Cause>,
 }
 
 /// Throttles with no success after them.
@@ -88,7 +89,7 @@ pub struct Scope {
     /// Until then the latest request goes alone, unless it is answered.
     pub alone_until: Time,
     /// The latest failure or throttle, in the API's own words.
-    pub said: String,
+    pub said: Cause,
     has_tenants: bool,
     sent_at: Time,
 }
@@ -290,7 +291,7 @@ impl Scopes {
         ticket: &Ticket,
         failure: &Failure,
         history: &History,
-        said: &str,
+        said: &Cause,
         now: Time,
     ) {
         let fault = failure.fault;
@@ -331,7 +332,7 @@ impl Scopes {
         ticket: &Ticket,
         history: &mut History,
         advice: Option<Duration>,
-        said: &str,
+        said: &Cause,
         now: Time,
     ) -> Throttle {
         let own = self.own(&ticket.owner);

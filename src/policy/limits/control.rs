@@ -26,6 +26,9 @@ pub struct Control {
     /// What the API said when it asked for the pause in `throttle`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
+    /// Whether that pause is for a limit on tokens.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_tokens: bool,
     /// The last `resume`. A task that sees it change forgets the pause that it was told of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resumed_at: Option<Time>,
@@ -83,6 +86,7 @@ impl Control {
         self.paused = false;
         self.throttle.until = Time(0);
         self.refusal = None;
+        self.is_for_tokens = false;
         self.resumed_at = Some(now);
     }
 

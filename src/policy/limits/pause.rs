@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::adaptive_rate::{AdaptiveRate, Ceiling, Conditions};
 use super::control::Throttle;
+use crate::model::cause::{Cause, Kind};
 use crate::model::time::Time;
 
 #[derive(Default)]
@@ -12,7 +13,7 @@ pub struct Pause {
     pub throttle: Throttle,
     /// When the API last asked for a pause, and in what words if it refused a request.
     pub asked_at: Time,
-    pub said: Option<Arc<str>>,
+    pub said: Option<Arc<Cause>>,
     adaptive: AdaptiveRate,
 }
 
@@ -35,7 +36,7 @@ impl Pause {
         &mut self,
         sent_at: Time,
         advice: Option<Duration>,
-        said: &str,
+        said: &Cause,
         then: Conditions,
         jitter: f64,
         now: Time,
@@ -45,10 +46,16 @@ impl Pause {
         length
     }
 
-    fn extend(&mut self, length: Duration, said: Option<&str>, now: Time) {
+    fn extend(&mut self, length: Duration, said: Option<&Cause>, now: Time) {
         self.throttle.until = self.throttle.until.max(now + length);
         self.asked_at = now;
-        self.said = said.map(Arc::from);
+        self.said = said.cloned().map(Arc::new);
+    }
+
+    pub fn is_for_tokens(&self) -> bool {
+        self.said
+            .as_ref()
+            .is_some_and(|said| said.is(Kind::OutOfTokens))
     }
 
     /// For `drainer resume`.

@@ -84,7 +84,7 @@ impl Advice {
 }
 
 /// `x-ratelimit-remaining`, `x-rate-limit-remaining`, `anthropic-ratelimit-tokens-remaining` and kin.
-fn is_remaining(name: &str) -> bool {
+pub fn is_remaining(name: &str) -> bool {
     name.contains("remaining") && (name.contains("ratelimit") || name.contains("rate-limit"))
 }
 

@@ -3,10 +3,10 @@
 use super::{Bottleneck, Observation, Status};
 use crate::engine::fleet::observe::Fleet;
 use crate::engine::meter::Blocker;
+use crate::model::cause::Kind;
 use crate::model::text::{count, flow, plural, printable, span};
 use crate::model::time::{Time, from_seconds, secs};
 use crate::policy::sizing::scaling::slots_to_fill;
-use crate::policy::tokens;
 
 /// From this share of the limit, the limit is what holds the batch back.
 const AT_THE_LIMIT: f64 = 0.85;
@@ -102,8 +102,8 @@ impl Status {
         let is_full = self.open_requests as f64 >= slots as f64 * 0.8
             || fleet.reports.iter().all(|report| report.was_full);
         match fleet.ceiling() {
-            Some(_) if !is_full && is_out_of_tokens(fleet) => {
-                Bottleneck::Throttled.because(format!("{using}{}", tokens::REMEDY))
+            Some(_) if !is_full && fleet.control.is_for_tokens => {
+                Bottleneck::Throttled.because(format!("{using}{}", Kind::OutOfTokens.remedy()))
             }
             Some(real) if !is_full => Bottleneck::Throttled.because(format!(
                 "{using}the API accepts only about {}; lower --rate to that",
@@ -166,21 +166,13 @@ fn throttled(fleet: &Fleet, now: Time) -> String {
         .map(|said| format!(" ({})", printable(said)))
         .unwrap_or_default();
     let remedy = match fleet.ceiling() {
-        _ if is_out_of_tokens(fleet) => format!("; {}", tokens::REMEDY),
+        _ if fleet.control.is_for_tokens => format!("; {}", Kind::OutOfTokens.remedy()),
         Some(real) => format!("; it accepts about {}", flow(real)),
         None => ", and if it recurs lower --rate".into(),
     };
     format!(
         "the API said to slow down{said}: sending again in {wait} or after `drainer resume`{remedy}"
     )
-}
-
-fn is_out_of_tokens(fleet: &Fleet) -> bool {
-    fleet
-        .control
-        .refusal
-        .as_deref()
-        .is_some_and(tokens::are_named_by)
 }
 
 fn quota_is_spent(fleet: &Fleet, now: Time) -> String {

@@ -8,6 +8,7 @@ use super::booking::{Booking, Work};
 use super::ledger::{Ask, Confirmation};
 use super::terms::Terms;
 use super::timetable::{Places, Surplus, Timetable};
+use crate::model::cause::Cause;
 use crate::model::tenant::Tenant;
 use crate::model::time::{Time, from_seconds, ms, secs};
 use crate::policy::limits::adaptive_rate::{Ceiling, Conditions};
@@ -26,7 +27,7 @@ pub enum Holdup {
     /// With what the API said, if it said it to us.
     Throttled {
         until: Time,
-        said: Option<Arc<str>>,
+        said: Option<Arc<Cause>>,
     },
 }
 
