@@ -198,3 +198,31 @@ fn the_items_and_the_stamp_that_version_0_2_stored_open_whole() {
     );
     assert_eq!(api.targets(), ["/long?page=3"]);
 }
+
+#[test]
+fn a_state_file_of_each_version_is_migrated_with_every_row() {
+    let fixtures: [&[u8]; 4] = [
+        include_bytes!("../fixtures/v1/state.drainer"),
+        include_bytes!("../fixtures/v1/requests.drainer"),
+        include_bytes!("../fixtures/0.2/pages.drainer"),
+        include_bytes!("../fixtures/0.2/skipped.drainer"),
+    ];
+    let rows = |dir: &Dir, table: &str| {
+        let db = rusqlite::Connection::open(dir.path("state")).unwrap();
+        let Ok(mut select) = db.prepare(&format!("SELECT * FROM {table}")) else {
+            return Vec::new();
+        };
+        let rows = select.query_map([], |row| Ok(format!("{row:?}")));
+        rows.unwrap().map(Result::unwrap).collect()
+    };
+    for fixture in fixtures {
+        let dir = Dir::new();
+        dir.write("state", fixture);
+        let tables = || ["jobs", "pages", "skipped", "docs"].map(|table| rows(&dir, table));
+        let before = tables();
+        assert!(!before[0].is_empty());
+        dir.run("results --state state", 0);
+        assert_eq!(tables(), before);
+        assert_has(&rows(&dir, "pragma_user_version")[0], "3");
+    }
+}

@@ -67,14 +67,8 @@ fn forget_replaced(db: &Connection) -> Result<()> {
             [],
         )
     };
-    let mut forgotten = forget("id", "true")?;
-    // Without this table, a row that has left cannot be told from one that `--first` left out.
-    if db.table_exists(Some("main"), "skipped")? {
-        forgotten += forget(
-            RESOURCE,
-            "NOT listed AND seq NOT IN (SELECT seq FROM skipped WHERE seq NOT NULL)",
-        )?;
-    }
+    let has_left = "NOT listed AND seq NOT IN (SELECT seq FROM skipped WHERE seq NOT NULL)";
+    let forgotten = forget("id", "true")? + forget(RESOURCE, has_left)?;
     if forgotten > 0 {
         db.execute_batch(&format!(
             "DELETE FROM pages WHERE seq NOT IN (SELECT seq FROM jobs);

@@ -7,7 +7,7 @@ use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
 use super::docs;
-use super::schema::{PAGES, WITH_PAGES};
+
 use crate::model::job::fingerprint;
 
 const KEY: &str = "keeping";
@@ -18,8 +18,10 @@ pub type Sending = BTreeMap<String, String>;
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Keeping {
-    /// Release 0.2 keeps only these two.
+    /// A file with no `settings` has only these two of them.
+    #[serde(skip_serializing)]
     next_page: Option<String>,
+    #[serde(skip_serializing)]
     save: Option<String>,
     settings: Option<Sending>,
     /// By the name that their jobs' stamps have in `under`.
@@ -66,16 +68,10 @@ pub(super) fn adopt(db: &Connection, sending: &Sending) -> Result<()> {
         earlier.insert(name(&before)?, before);
     }
     let keeping = Keeping {
-        next_page: sending.get("next-page").cloned(),
-        save: sending.get("save").cloned(),
         settings: Some(sending.clone()),
         earlier,
+        ..Keeping::default()
     };
-    if keeping.next_page.is_some() {
-        db.execute_batch(&format!(
-            "DROP TABLE IF EXISTS temp.pages; CREATE TABLE IF NOT EXISTS {PAGES}; PRAGMA user_version = {WITH_PAGES}"
-        ))?;
-    }
     docs::put(db, KEY, None, &serde_json::to_string(&keeping)?)
 }
 
@@ -107,5 +103,12 @@ pub(super) fn accept_earlier(db: &Connection) -> Result<()> {
 }
 
 pub(super) fn has_pages(db: &Connection) -> Result<bool> {
-    Ok(docs::get(db, KEY)?.parse::<Keeping>()?.next_page.is_some())
+    let Keeping {
+        next_page,
+        settings,
+        ..
+    } = docs::get(db, KEY)?.parse()?;
+    Ok(settings.map_or(next_page.is_some(), |settings| {
+        settings.contains_key("next-page")
+    }))
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::keeping::{self, Earlier, Sending};
 use super::known::{Entry, Part, Unmatched};
 use super::redo::Redo;
-use super::schema::{LOADED, SKIPPED};
+use super::schema::LOADED;
 use super::{StateFile, docs};
 use crate::model::job::Job;
 use crate::model::message::Stamp;
@@ -87,10 +87,7 @@ impl StateFile {
 
 /// Returns the number of twins.
 fn merge(db: &Connection, entries: impl Iterator<Item = Result<Entry>>) -> Result<u64> {
-    db.execute_batch(&format!(
-        "UPDATE jobs SET listed = 0;
-         DROP TABLE IF EXISTS temp.skipped; CREATE TABLE IF NOT EXISTS {SKIPPED}; DELETE FROM skipped"
-    ))?;
+    db.execute_batch("UPDATE jobs SET listed = 0; DELETE FROM skipped")?;
     let unmatched = Unmatched::of(db)?;
     let mut insert =
         db.prepare("INSERT INTO jobs (id, request, body, stamp) VALUES (?1, ?2, ?3, ?4)")?;
