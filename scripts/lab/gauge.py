@@ -22,8 +22,7 @@ from rig import (
     wait_for,
 )
 
-# The commit of version 0.1.0.
-LAST_RELEASE = "4fdd3c0"
+LAST_RELEASE = "db457d6"
 NGINX = """
 daemon off; master_process off; pid {folder}/nginx.pid; error_log {folder}/nginx.err;
 events {{ worker_connections 10000; }}

@@ -20,33 +20,21 @@ const PREFIX: &str = "DRAINER_";
 const NOT_SETTINGS: [&str; 3] = ["DRAINER_BIN", "DRAINER_JOB_", "DRAINER_PROXY_URL"];
 /// One file serves every command, so these are never read from it: `wait --timeout` is not the `--timeout`
 /// of an attempt, and a stray `batch` must not be cancelled.
-const FLAGS_ONLY: [(&str, &[&str]); 15] = [
+const FLAGS_ONLY: [(&str, &[&str]); 14] = [
     ("cancel", &["batch"]),
-    ("check", &["save", "urgent-queue"]),
     ("demo", &["jobs"]),
     ("demo-api", &["jobs"]),
     ("drop", &["all", "batch", "reason", "id", "tenant"]),
     ("enqueue", &["timeout", "urgent", "json", "where"]),
     ("list", &["tenant"]),
     ("pause", &["tenant"]),
-    ("redrive", &["tenant", "urgent-queue"]),
+    ("redrive", &["tenant"]),
     ("results", &["tenant", "id"]),
     ("resume", &["tenant"]),
-    ("run", &["first", "format", "redo", "where"]),
+    ("run", &["first", "redo", "where"]),
     ("scale", &["auto"]),
     ("set-rate", &["clear"]),
     ("wait", &["expect", "timeout", "json"]),
-];
-/// In a shared file these are for `enqueue`, unless `work` is told that its messages are rows.
-const FOR_ROWS: [&str; 8] = [
-    "url-template",
-    "method",
-    "row-as-body",
-    "body-template",
-    "header-template",
-    "id-column",
-    "cost-column",
-    "tenant-column",
 ];
 
 const LARGEST_FILE: u64 = 1 << 20;
@@ -118,7 +106,9 @@ pub fn parse(
         .unwrap_or_default();
 
     let mut layers = [from_variables, from_file];
-    leave_out_others_settings(command.get_name(), matches, &mut layers);
+    if command.get_name() == "results" {
+        leave_out_other_source(matches, &mut layers);
+    }
     for layer in layers {
         let above = given.clone();
         for Setting {
@@ -180,36 +170,20 @@ pub fn parse(
     })
 }
 
-/// Some settings in a shared file are plainly meant for another command than the one that was `typed`.
-fn leave_out_others_settings(command: &str, typed: &ArgMatches, layers: &mut [Vec<Setting>]) {
-    let has_jobs = command == "work" && !takes_rows(typed, layers);
+/// For `results`, `out` and `state` each say where results are, so a shared one gives way to the other.
+fn leave_out_other_source(typed: &ArgMatches, layers: &mut [Vec<Setting>]) {
     let is_workbook = |value: &OsString| Location::File(value.into()).is_workbook();
-    let is_for_another = |setting: &Setting| match (command, setting.flag.as_str()) {
-        ("work", flag) => has_jobs && FOR_ROWS.contains(&flag),
+    let gives_way = |setting: &Setting| match setting.flag.as_str() {
         // That workbook is `run`'s, and must not be written over.
-        ("results", "out") => typed.contains_id("state") || setting.values.iter().any(is_workbook),
-        ("results", "state") => typed
+        "out" => typed.contains_id("state") || setting.values.iter().any(is_workbook),
+        "state" => typed
             .get_one("out")
             .is_some_and(|out: &Location| !out.is_workbook()),
         _ => false,
     };
     for layer in layers {
-        layer.retain(|setting| !is_for_another(setting));
+        layer.retain(|setting| !gives_way(setting));
     }
-}
-
-fn takes_rows(typed: &ArgMatches, layers: &[Vec<Setting>]) -> bool {
-    let kind = match typed.value_source("messages") {
-        Some(ValueSource::CommandLine) => typed
-            .get_raw("messages")
-            .and_then(|mut values| values.next()),
-        _ => layers
-            .iter()
-            .flatten()
-            .find(|setting| setting.flag == "messages")
-            .and_then(|setting| Some(setting.values.first()?.as_os_str())),
-    };
-    kind.is_some_and(|kind| kind.eq_ignore_ascii_case("rows"))
 }
 
 fn all_flags(command: &Command) -> BTreeSet<String> {

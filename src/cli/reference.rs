@@ -1,5 +1,6 @@
 //! Keeps docs/settings.md, the examples in `--help` and the docs, and the tests in step with the flags.
 
+use proc_macro2::{TokenStream, TokenTree};
 use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::fs;
@@ -203,9 +204,7 @@ fn every_flag_is_used_by_a_test() {
     let tests: String = files
         .filter_map(|file| fs::read_to_string(file.unwrap().path()).ok())
         .collect();
-    let words: Vec<_> = tests
-        .split(|c: char| !c.is_alphanumeric() && c != '-')
-        .collect();
+    let words = words_in_strings(tests.parse().unwrap());
     let flags = commands().into_iter().flat_map(|(_, command)| {
         Vec::from_iter(
             command
@@ -215,8 +214,37 @@ fn every_flag_is_used_by_a_test() {
     });
     assert_eq!(
         flags
-            .filter(|flag| !words.contains(&flag.as_str()))
+            .filter(|flag| !words.contains(flag))
             .collect::<Vec<_>>(),
         [""; 0]
     );
+}
+
+/// Comments are no tokens, and a doc comment is an attribute, which is left out.
+fn words_in_strings(code: TokenStream) -> Vec<String> {
+    let mut words = Vec::new();
+    let mut tokens = code.into_iter();
+    while let Some(token) = tokens.next() {
+        match token {
+            TokenTree::Punct(mark) if mark.as_char() == '#' => {
+                tokens.find(|token| matches!(token, TokenTree::Group(_)));
+            }
+            TokenTree::Group(group) => words.extend(words_in_strings(group.stream())),
+            TokenTree::Literal(literal) => {
+                let text = literal.to_string();
+                let in_text = text.split(|c: char| !c.is_alphanumeric() && c != '-');
+                words.extend(in_text.map(String::from));
+            }
+            _ => {}
+        }
+    }
+    words
+}
+
+#[test]
+fn a_comment_uses_no_flag() {
+    let code = "//! --one\n/// --two\nfn test() { /* --three */ run(\"--four\"); } // --five";
+    let mut words = words_in_strings(code.parse().unwrap());
+    words.retain(|word| !word.is_empty());
+    assert_eq!(words, ["--four"]);
 }

@@ -51,7 +51,7 @@ fn events_become_requests_and_keep_their_envelopes_tenant_and_batch() {
 }
 
 #[test]
-fn work_reads_a_shared_files_templates_only_for_rows_and_fills_none_twice() {
+fn work_obeys_a_shared_files_templates_and_fills_none_twice() {
     let aws = Aws::start();
     let api = Api::ok();
     let dir = aws
@@ -61,12 +61,10 @@ fn work_reads_a_shared_files_templates_only_for_rows_and_fills_none_twice() {
         "shared.toml",
         "url-template = '/users/{id}'\nrow-as-body = true",
     );
-    aws.send("/plain");
-    dir.run("work --until-empty", 0);
+    dir.refuses("work --until-empty", "--messages rows");
     dir.run("enqueue jobs", 0);
     aws.send(json!({"id": "8"}));
     dir.run("work --until-empty --messages rows", 0);
-    assert_eq!(api.hits_for("/plain").len(), 1);
     for id in ["7", "8"] {
         assert_eq!(
             api.hits_for(&format!("/users/{id}"))[0].json(),

@@ -175,3 +175,12 @@ fn a_header_and_the_output_have_short_flags() {
     assert_eq!(api.hits()[0].header("x-a"), "b");
     assert_has(&dir.read("out"), "done");
 }
+
+#[test]
+fn run_takes_its_format_from_the_file() {
+    let api = Api::ok();
+    let dir = Dir::of(&api, &jobs(1));
+    dir.write("shared.toml", "format = 'csv'");
+    let out = dir.run("run jobs --config shared.toml", 0).out();
+    assert_has(out.lines().next().unwrap(), "id,");
+}
