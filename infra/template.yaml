@@ -1184,19 +1184,32 @@ Resources:
               - s3:AbortMultipartUpload
             Effect: Allow
             Resource:
-              Fn::Sub:
-                - arn:${AWS::Partition}:s3:::${ChosenSaveBucket}/${SaveKeyPart}*
-                - ChosenSaveBucket:
-                    Fn::If:
-                      - HasSaveBucket
-                      - !Ref SaveBucket
-                      - !Ref Results
-                  SaveKeyPart:
-                    Fn::Select:
-                      - 0
-                      - Fn::Split:
-                          - "{"
-                          - !Ref SaveKey
+              - Fn::Sub:
+                  - arn:${AWS::Partition}:s3:::${ChosenSaveBucket}/${SaveKeyPart}*
+                  - ChosenSaveBucket:
+                      Fn::If:
+                        - HasSaveBucket
+                        - !Ref SaveBucket
+                        - !Ref Results
+                    SaveKeyPart:
+                      Fn::Select:
+                        - 0
+                        - Fn::Split:
+                            - "{"
+                            - !Ref SaveKey
+              - Fn::Sub:
+                  - arn:${AWS::Partition}:s3:::${ChosenSaveBucket}/${SaveKeyPart}/*.drainer
+                  - ChosenSaveBucket:
+                      Fn::If:
+                        - HasSaveBucket
+                        - !Ref SaveBucket
+                        - !Ref Results
+                    SaveKeyPart:
+                      Fn::Select:
+                        - 0
+                        - Fn::Split:
+                            - /
+                            - !Ref SaveKey
         Version: "2012-10-17"
       PolicyName: TaskSaveGrant
       Roles:
@@ -2291,27 +2304,31 @@ Resources:
                 - NewQueue
                 - !GetAtt DeadLetters.Arn
                 - !Sub arn:${AWS::Partition}:sqs:${AWS::Region}:${AWS::AccountId}:${ExistingDlq}
-          - Action:
-              - dynamodb:BatchGetItem
-              - dynamodb:UpdateItem
+          - Action: dynamodb:BatchGetItem
             Effect: Allow
             Resource:
               Fn::If:
                 - NewTable
                 - !GetAtt Fleet.Arn
                 - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingTable}
-          - Fn::If:
-              - UseUrgentQueue
-              - Action:
-                  - sqs:GetQueueUrl
-                  - sqs:GetQueueAttributes
-                  - sqs:SendMessage
-                Effect: Allow
-                Resource: !GetAtt UrgentJobs.Arn
-              - !Ref AWS::NoValue
-          - Action:
-              - ecs:DescribeServices
-              - ecs:UpdateService
+          - Action: dynamodb:UpdateItem
+            Condition:
+              ForAllValues:StringLike:
+                dynamodb:LeadingKeys:
+                  - Fn::Sub:
+                      - batch#${ChosenJobsQueueName}#*
+                      - ChosenJobsQueueName:
+                          Fn::If:
+                            - NewQueue
+                            - !GetAtt Jobs.QueueName
+                            - !Ref ExistingQueue
+            Effect: Allow
+            Resource:
+              Fn::If:
+                - NewTable
+                - !GetAtt Fleet.Arn
+                - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingTable}
+          - Action: ecs:DescribeServices
             Effect: Allow
             Resource:
               Fn::Sub:
@@ -2326,7 +2343,19 @@ Resources:
                       - NewCluster
                       - drainer
                       - !Ref AWS::StackName
+          - Fn::If:
+              - UseUrgentQueue
+              - Action:
+                  - sqs:GetQueueUrl
+                  - sqs:GetQueueAttributes
+                  - sqs:SendMessage
+                Effect: Allow
+                Resource: !GetAtt UrgentJobs.Arn
+              - !Ref AWS::NoValue
           - Action: s3:ListBucket
+            Condition:
+              StringLike:
+                s3:prefix: results/*
             Effect: Allow
             Resource: !GetAtt Results.Arn
           - Action: s3:GetObject
@@ -2376,15 +2405,6 @@ Resources:
                 - NewTable
                 - !GetAtt Fleet.Arn
                 - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingTable}
-          - Fn::If:
-              - UseUrgentQueue
-              - Action:
-                  - sqs:GetQueueUrl
-                  - sqs:GetQueueAttributes
-                  - sqs:SendMessage
-                Effect: Allow
-                Resource: !GetAtt UrgentJobs.Arn
-              - !Ref AWS::NoValue
           - Action:
               - ecs:DescribeServices
               - ecs:UpdateService
@@ -2402,7 +2422,19 @@ Resources:
                       - NewCluster
                       - drainer
                       - !Ref AWS::StackName
+          - Fn::If:
+              - UseUrgentQueue
+              - Action:
+                  - sqs:GetQueueUrl
+                  - sqs:GetQueueAttributes
+                  - sqs:SendMessage
+                Effect: Allow
+                Resource: !GetAtt UrgentJobs.Arn
+              - !Ref AWS::NoValue
           - Action: s3:ListBucket
+            Condition:
+              StringLike:
+                s3:prefix: results/*
             Effect: Allow
             Resource: !GetAtt Results.Arn
           - Action: s3:GetObject
@@ -2416,7 +2448,7 @@ Resources:
                 Effect: Allow
                 Resource:
                   Fn::Sub:
-                    - arn:${AWS::Partition}:s3:::${ChosenSaveBucket}/${SaveKeyPart}*
+                    - arn:${AWS::Partition}:s3:::${ChosenSaveBucket}/${SaveKeyPart}/*.drainer
                     - ChosenSaveBucket:
                         Fn::If:
                           - HasSaveBucket
@@ -2426,7 +2458,7 @@ Resources:
                         Fn::Select:
                           - 0
                           - Fn::Split:
-                              - "{"
+                              - /
                               - !Ref SaveKey
               - !Ref AWS::NoValue
         Version: "2012-10-17"

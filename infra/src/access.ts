@@ -7,7 +7,7 @@ import {
   type aws_sqs as sqs,
 } from 'aws-cdk-lib';
 import { anyTaskArn, serviceArn, type ServicePlace } from './cluster';
-import { savedFilesArn, type SavePlace } from './saving';
+import { probeArn, savedFilesArn, type SavePlace } from './saving';
 import { RESULTS_PREFIX, type Queues } from './storage';
 
 export interface Resources extends Queues, ServicePlace {
@@ -34,12 +34,20 @@ const EDIT_TABLE = ['dynamodb:BatchGetItem', 'dynamodb:UpdateItem'];
 const RESIZE = ['ecs:DescribeServices', 'ecs:UpdateService'];
 const USE_KEY = ['kms:Decrypt', 'kms:GenerateDataKey'];
 
-/** `drainer enqueue`, `wait` and `cancel`. They count the batch, wake the service and read its results. */
+/** `drainer enqueue` and `wait`. The wake function starts a task for them. */
 export function producerStatements(resources: Resources): iam.PolicyStatement[] {
+  const { queue, deadLetterQueue, table } = resources;
   return [
-    allow([...OPEN, READ_TAGS, SEND], resources.queue.queueArn),
-    allow(OPEN, resources.deadLetterQueue.queueArn),
-    ...allowOnTable(EDIT_TABLE, resources),
+    allow([...OPEN, READ_TAGS, SEND], queue.queueArn),
+    allow(OPEN, deadLetterQueue.queueArn),
+    ...allowOnTable(['dynamodb:BatchGetItem'], resources),
+    // They count the jobs that they send. The table's other items steer the fleet.
+    new iam.PolicyStatement({
+      actions: ['dynamodb:UpdateItem'],
+      resources: [table.tableArn],
+      conditions: { 'ForAllValues:StringLike': { 'dynamodb:LeadingKeys': [`batch#${queue.queueName}#*`] } },
+    }),
+    allow(['ecs:DescribeServices'], serviceArn(resources)),
     ...clientStatements(resources),
   ];
 }
@@ -51,9 +59,10 @@ export function operatorStatements(resources: Resources): iam.PolicyStatement[] 
     allow([...OPEN, READ_TAGS, SEND, ...SETTLE], resources.queue.queueArn),
     allow([...OPEN, ...TAKE], resources.deadLetterQueue.queueArn),
     ...allowOnTable([...EDIT_TABLE, 'dynamodb:DescribeTable', 'dynamodb:DescribeTimeToLive'], resources),
+    allow(RESIZE, serviceArn(resources)),
     ...clientStatements(resources),
     // `check --save` begins an upload and aborts it.
-    ...saveStatements(resources),
+    ...saveStatements(resources, probeArn),
   ];
 }
 
@@ -82,7 +91,7 @@ export function optionalWorkerStatements(resources: Resources): Record<Grant, ia
   return {
     UrgentGrant: allowOnQueues([OPEN_BY_URL, SEND, ...TAKE], resources.urgentQueue),
     ResultsGrant: allowOnQueues([OPEN_BY_URL, SEND], resources.resultsQueue),
-    SaveGrant: saveStatements(resources),
+    SaveGrant: saveStatements(resources, savedFilesArn, probeArn),
     SecretsGrant: secretStatements(resources),
   };
 }
@@ -111,18 +120,25 @@ function clientStatements(resources: Resources): iam.PolicyStatement[] {
   return [
     ...allowOnQueues([...OPEN, SEND], urgentQueue),
     ...queueKeyStatements(resources),
-    allow(RESIZE, serviceArn(resources)),
-    allow(['s3:ListBucket'], bucket.bucketArn),
+    // `wait` knows that a batch has ended by its results, and one object holds those of any batch.
+    new iam.PolicyStatement({
+      actions: ['s3:ListBucket'],
+      resources: [bucket.bucketArn],
+      conditions: { StringLike: { 's3:prefix': `${RESULTS_PREFIX}/*` } },
+    }),
     allow(['s3:GetObject'], bucket.arnForObjects(`${RESULTS_PREFIX}/*`)),
   ];
 }
 
-function saveStatements({ savePlace }: Resources): iam.PolicyStatement[] {
+function saveStatements(
+  { savePlace }: Resources,
+  ...arnsOf: ((place: SavePlace) => string)[]
+): iam.PolicyStatement[] {
   if (!savePlace) return [];
   const { encryptionKey } = savePlace.bucket;
   return [
     // PutObject also allows the calls that start, fill and complete a multipart upload.
-    allow(['s3:PutObject', 's3:AbortMultipartUpload'], savedFilesArn(savePlace)),
+    allow(['s3:PutObject', 's3:AbortMultipartUpload'], ...arnsOf.map((arnOf) => arnOf(savePlace))),
     ...(encryptionKey ? [allow(USE_KEY, encryptionKey.keyArn)] : []),
   ];
 }

@@ -49,7 +49,7 @@ export class Drainer extends Construct {
   readonly dashboard: cloudwatch.Dashboard;
   /** Has no subscriber until you add one. */
   readonly alarmTopic: sns.ITopic;
-  /** Attach to whoever runs `drainer enqueue`, `wait` or `cancel`. */
+  /** Attach to whoever runs `drainer enqueue` or `wait`. */
   readonly producerPolicy: iam.ManagedPolicy;
   /** Attach to whoever runs the other commands. */
   readonly operatorPolicy: iam.ManagedPolicy;

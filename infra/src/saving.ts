@@ -20,3 +20,11 @@ export function saveUri({ bucket, key }: SavePlace): string {
 export function savedFilesArn({ bucket, key }: SavePlace): string {
   return bucket.arnForObjects(`${Fn.select(0, Fn.split('{', key))}*`);
 }
+
+/**
+ * As it starts, a worker begins and aborts an upload of `.drainer` in the key's last fixed folder.
+ * A template cannot find that folder, so this allows the name anywhere under the first.
+ */
+export function probeArn({ bucket, key }: SavePlace): string {
+  return bucket.arnForObjects(`${Fn.select(0, Fn.split('/', key))}/*.drainer`);
+}

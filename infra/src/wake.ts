@@ -14,7 +14,7 @@ import { Construct } from 'constructs';
 import { wakeStatements, type Resources } from './access';
 import { servicePath } from './cluster';
 
-/** Starts the first task for producers other than `drainer enqueue`, within a minute. */
+/** Starts the first task within a minute, so that no producer needs the right to. */
 export class Wake extends Construct {
   constructor(
     scope: Construct,

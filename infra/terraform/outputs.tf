@@ -54,7 +54,7 @@ output "alarm_topic_arn" {
 }
 
 output "producer_policy_arn" {
-  description = "Allows drainer enqueue, wait and cancel."
+  description = "Allows drainer enqueue and wait."
   value       = local.outputs["ProducerPolicyArn"]
 }
 

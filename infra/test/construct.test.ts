@@ -213,7 +213,12 @@ test('files are saved in the results bucket, or in another with its key', () => 
   });
   own.hasResourceProperties(
     'AWS::IAM::Policy',
-    statement({ Action, Resource: joined({ 'Fn::GetAtt': [results, 'Arn'] }, '/files/*') }),
+    statement({
+      Action,
+      Resource: ['/files/*', '/files/*.drainer'].map((key) =>
+        joined({ 'Fn::GetAtt': [results, 'Arn'] }, key),
+      ),
+    }),
   );
 
   const other = synth((stack) => ({
@@ -225,7 +230,7 @@ test('files are saved in the results bucket, or in another with its key', () => 
   }));
   const arnOf = (id: string): object => ({ 'Fn::GetAtt': [Match.stringLikeRegexp(id), 'Arn'] });
   for (const shape of [
-    { Action, Resource: joined(arnOf('^Own'), '/a/b/*') },
+    { Action, Resource: ['/a/b/*', '/a/*.drainer'].map((key) => joined(arnOf('^Own'), key)) },
     { Action: ['kms:Decrypt', 'kms:GenerateDataKey'], Resource: arnOf('^OwnKey') },
   ]) {
     other.hasResourceProperties('AWS::IAM::Policy', statement(shape));

@@ -90,6 +90,48 @@ test("files go under SaveKey's folder, in the stack's bucket or in SaveBucket", 
   assert.deepEqual(await taskMay(plain, 's3:PutObject', [file]), [false]);
 });
 
+test("a task may try its folder as it starts, though SaveKey's fixed text goes on past the folder", async () => {
+  for (const [name, folder] of Object.entries({ flat: 'files', nested: 'files/2027' })) {
+    const stack = await Deployed.create(aws, name, { SaveKey: `${folder}/inv-{id}.pdf` });
+    const arns = ['.drainer', 'inv-1.pdf', 'other.pdf'].map(
+      (key) => `arn:aws:s3:::${stack.id('Results')}/${folder}/${key}`,
+    );
+    for (const action of ['s3:PutObject', 's3:AbortMultipartUpload']) {
+      assert.deepEqual(await taskMay(stack, action, arns), [true, true, false]);
+    }
+  }
+});
+
+test("a producer may write only its queue's counts of batches, list only results, and not resize", async () => {
+  const policy = await Policy.managed(aws, await full.output('ProducerPolicyArn'));
+  const table = `arn:aws:dynamodb:${REGION}:${ACCOUNT}:table/${full.id('Fleet')}`;
+  const keys = [
+    'batch#full#nightly#0',
+    'batch#fuller#nightly#0',
+    'pace#full',
+    'scaler#full',
+    'cancelled#full',
+  ];
+  assert.deepEqual(
+    keys.filter((key) =>
+      policy.allows({
+        action: 'dynamodb:UpdateItem',
+        resource: table,
+        context: { 'dynamodb:LeadingKeys': key },
+      }),
+    ),
+    ['batch#full#nightly#0'],
+  );
+  const bucket = `arn:aws:s3:::${full.id('Results')}`;
+  assert.deepEqual(
+    ['results/', 'files/', ''].filter((prefix) =>
+      policy.allows({ action: 's3:ListBucket', resource: bucket, context: { 's3:prefix': prefix } }),
+    ),
+    ['results/'],
+  );
+  assert.equal(policy.allows({ action: 'ecs:UpdateService', resource: full.id('WorkersService') }), false);
+});
+
 test('AppImage runs beside the worker, which forwards to it and proxies for it', async () => {
   const { containerDefinitions: [worker, app] = [], executionRoleArn } = await withApp.taskDefinition();
   assert.deepEqual([app?.name, app?.image], ['app', APP.AppImage]);

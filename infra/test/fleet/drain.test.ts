@@ -7,7 +7,7 @@ import { Emulator } from '../support/emulator';
 import { Fargate } from '../support/fargate';
 import { Policy } from '../support/policy';
 import { DRAINER, ROOT, eventually, jsonLines, run, succeeded } from '../support/process';
-import { record, type Recorder } from '../support/recorder';
+import { record, withoutWaking, type Recorder } from '../support/recorder';
 import { serve } from '../support/server';
 import { Deployed, present } from '../support/stack';
 import { REQUIRED } from '../support/options';
@@ -57,9 +57,13 @@ before(async () => {
   });
   await aws.cli('events', 'disable-rule', '--name', stack.id('WakeSchedule'));
   await stack.setDesiredCount(0);
-  [fargate, producer, operator] = await Promise.all([Fargate.start(stack), record(aws), record(aws)]);
+  [fargate, producer, operator] = await Promise.all([Fargate.start(stack), asProducer(), record(aws)]);
 });
 after(() => aws.stop());
+
+async function asProducer(): Promise<Recorder> {
+  return record(aws, { policy: await Policy.managed(aws, await stack.output('ProducerPolicyArn')) });
+}
 
 async function enqueue(urls: string[], ...flags: string[]): Promise<void> {
   const lines = urls.map((url) => `${JSON.stringify({ id: url, url })}\n`).join('');
@@ -86,9 +90,10 @@ async function resultsInBucket(): Promise<{ id: string; outcome: string }[]> {
 
 const urls = Array.from({ length: JOBS }, (_, n) => `/users/${n}`);
 
-test('enqueue wakes the service, and its task is healthy', async () => {
+test("a producer's batch wakes the service through the wake function, and its task is healthy", async () => {
   await enqueue([...urls, '/broken'], '--batch', 'first');
-  assert.equal(await stack.desiredCount(), 1);
+  assert.equal(await stack.desiredCount(), 0);
+  assert.equal(await stack.wake(), 'woken');
   await eventually('a request', () => requests.length > 0 || fargate.ended.length > 0);
   assert.deepEqual(fargate.ended, []);
   succeeded(await fargate.healthCheck());
@@ -135,6 +140,7 @@ test('a redriven job is done, and the service then scales to zero', async () => 
 
 test('a task that is scaled in while busy sees that it is surplus, and finishes its job first', async () => {
   await enqueue(['/held']);
+  await stack.wake();
   await eventually('the job', () => held !== undefined && fargate.hasProtectedTask);
   await operate('scale', '0');
   await eventually('its verdict', () => fargate.logs.includes('surplus to the desired count'));
@@ -167,11 +173,22 @@ test('the wake function heeds what pause and scale write, and wakes for any prod
 });
 
 test("a producer waits for its batch, and reads the batch's results", async () => {
+  await operate('scale', '1');
   await enqueue(['/awaited'], '--batch', 'awaited', '--wait');
   const produce = async (command: string): Promise<string> =>
     succeeded(await run(DRAINER, [command, '--queue', QUEUE, '--batch', 'awaited'], producer.env));
   await produce('wait');
   assert.equal(jsonLines(await produce('results')).length, 1);
+});
+
+test('a producer cannot steer the fleet, or cancel a batch', async () => {
+  const { env } = await asProducer();
+  for (const command of ['pause', 'set-rate 1000/s', 'scale 9', 'cancel --batch first']) {
+    const { code, stderr } = await run(DRAINER, [...command.split(' '), '--queue', QUEUE], env);
+    assert.notEqual(code, 0, command);
+    assert.match(stderr, /dynamodb:UpdateItem|ecs:UpdateService/, command);
+  }
+  assert.equal(await stack.desiredCount(), 1);
 });
 
 test('a long retry waits in the queue, as a delayed copy', async () => {
@@ -207,9 +224,9 @@ test('the task role allows every call of the worker, and no more', async () => {
 });
 
 test("the producers' and operators' policies allow every call of theirs, and no more", async () => {
-  for (const [output, { seen }] of Object.entries({
-    ProducerPolicyArn: producer,
-    OperatorPolicyArn: operator,
+  for (const [output, seen] of Object.entries({
+    ProducerPolicyArn: withoutWaking(producer.seen),
+    OperatorPolicyArn: operator.seen,
   })) {
     const policy = await Policy.managed(aws, await stack.output(output));
     assert.deepEqual(policy.denied(seen), [], output);

@@ -7,7 +7,7 @@ import { Fargate } from '../support/fargate';
 import { APP, REQUESTS, TENANT_HEADER } from '../support/options';
 import { Policy } from '../support/policy';
 import { DRAINER, eventually, jsonLines, run, start, succeeded } from '../support/process';
-import { record, type Recorder } from '../support/recorder';
+import { record, withoutWaking, type Access, type Recorder } from '../support/recorder';
 import { serve } from '../support/server';
 import { Deployed, present } from '../support/stack';
 
@@ -65,7 +65,11 @@ before(async () => {
     FlagLines: '--dead-on=400:/error=no such user',
     MaxTasks: '1',
   };
-  saver = await Deployed.create(aws, 'saver', { ...common, BaseUrl: api.url });
+  saver = await Deployed.create(aws, 'saver', {
+    ...common,
+    BaseUrl: api.url,
+    SaveKey: 'files/of-{tenant}/{id}.pdf',
+  });
   guest = await Deployed.create(aws, 'guest', {
     ...{ ...common, ...APP, ...(await existingQueue(aws, 'events')) },
     ...{ AppUrl: app.url, ProxyTo: api.url, BaseUrl: '', SaveKey: '' },
@@ -134,7 +138,7 @@ test('two stacks with one table and budget drain two queues under one limit', as
 
 test("each request has the tenant's secret and the task's, and each reply is saved", async () => {
   for (const { keys } of requests) assert.deepEqual(keys, ['Bearer acme-key', 'app-key']);
-  const file = await aws.s3.getObject({ Bucket: saver.id('Results'), Key: 'files/acme/a7.pdf' });
+  const file = await aws.s3.getObject({ Bucket: saver.id('Results'), Key: 'files/of-acme/a7.pdf' });
   assert.equal(await file.Body?.transformToString(), 'file /a7');
 });
 
@@ -205,16 +209,18 @@ test('tasks stop cleanly, and log no warning about their settings and no secret'
 // drain.test.ts shows that each grant of a stack with no option is needed.
 test('each policy allows every call of its holder, and the options grant nothing else', async () => {
   const ofOptions = [saver.queueName('UrgentJobs'), saver.queueName('ResultMessages'), '/files/', ':secret:'];
-  const holders: [Policy, Recorder][] = [
-    [await Policy.ofRole(aws, await saver.output('TaskRoleArn')), saverTasks.recorder],
-    [await Policy.managed(aws, await saver.output('ProducerPolicyArn')), producer],
-    [await Policy.managed(aws, await saver.output('OperatorPolicyArn')), operator],
+  // A file's upload is aborted only when a large one fails midway.
+  const spare = [`s3:AbortMultipartUpload arn:aws:s3:::${saver.id('Results')}/files/of-*`];
+  const holders: [Policy, Access[], string[]][] = [
+    [await Policy.ofRole(aws, await saver.output('TaskRoleArn')), saverTasks.recorder.seen, spare],
+    [await Policy.managed(aws, await saver.output('ProducerPolicyArn')), withoutWaking(producer.seen), []],
+    [await Policy.managed(aws, await saver.output('OperatorPolicyArn')), operator.seen, []],
   ];
-  for (const [policy, { seen }] of holders) {
+  for (const [policy, seen, expected] of holders) {
     assert.deepEqual(policy.denied(seen), []);
     assert.deepEqual(
       policy.unused(seen).filter((grant) => ofOptions.some((part) => grant.includes(part))),
-      [],
+      expected,
     );
   }
   const ofGuest = await Policy.ofRole(aws, await guest.output('TaskRoleArn'));

@@ -45,8 +45,10 @@ export class Fargate {
 
   static async start(stack: Deployed): Promise<Fargate> {
     const tasks: Tasks = new Map();
-    const recorder = await record(stack.aws, (input, reply) => {
-      correct(tasks, input, reply);
+    const recorder = await record(stack.aws, {
+      correct: (input, reply) => {
+        correct(tasks, input, reply);
+      },
     });
     const agent = await serve(({ url = '', method }, body, response) => {
       const [, arn = '', path] = url.split('/');

@@ -1,6 +1,5 @@
 import assert from 'node:assert/strict';
 import type { Emulator } from './emulator';
-import type { Env } from './process';
 import type { Access } from './recorder';
 import { present } from './stack';
 
@@ -8,8 +7,11 @@ interface Statement {
   readonly Effect: string;
   readonly Action: string | string[];
   readonly Resource: string | string[];
-  readonly Condition?: Record<string, Env>;
+  readonly Condition?: Record<string, Record<string, string | string[]>>;
 }
+
+/** Every call here has one value for a key, and for that these all match alike. */
+const OPERATORS = ['ArnEquals', 'StringEquals', 'StringLike', 'ForAllValues:StringLike'];
 
 /** As much of IAM as the stack's policies use. The emulator's own simulator takes no condition keys. */
 export class Policy {
@@ -21,7 +23,7 @@ export class Policy {
     );
     for (const { Effect, Condition = {} } of this.statements) {
       assert.equal(Effect, 'Allow');
-      for (const operator of Object.keys(Condition)) assert.equal(operator, 'ArnEquals');
+      for (const operator of Object.keys(Condition)) assert.ok(OPERATORS.includes(operator), operator);
     }
   }
 
@@ -48,10 +50,12 @@ export class Policy {
 
   allows({ action, resource, context = {} }: Access): boolean {
     return this.statements.some(
-      ({ Action, Resource, Condition }) =>
+      ({ Action, Resource, Condition = {} }) =>
         matches(Action, action) &&
         matches(Resource, resource) &&
-        Object.entries(Condition?.ArnEquals ?? {}).every(([key, arn]) => context[key] === arn),
+        Object.values(Condition)
+          .flatMap((tests) => Object.entries(tests))
+          .every(([key, patterns]) => matches(patterns, context[key] ?? '')),
     );
   }
 

@@ -21,6 +21,7 @@ interface Input {
   QueueUrl?: string;
   QueueName?: string;
   TableName?: string;
+  Key?: { pk: { S: string } };
   RequestItems?: object;
   cluster?: string;
   service?: string;
@@ -32,12 +33,23 @@ interface Input {
 /** Changes a reply of ECS in place. */
 export type Correction = (input: object, reply: object) => void;
 
+interface Options {
+  readonly correct?: Correction;
+  /** A call that it does not allow is denied. */
+  readonly policy?: { allows(access: Access): boolean };
+}
+
 /** A proxy to the emulator that notes what each call needs of IAM. */
-export async function record(aws: Emulator, correct?: Correction): Promise<Recorder> {
+export async function record(aws: Emulator, { correct, policy }: Options = {}): Promise<Recorder> {
   const seen: Access[] = [];
   const { url } = await serve(async (request, body, response) => {
     const needed = needs(request, body);
     seen.push(...needed);
+    if (policy && !needed.every((each) => policy.allows(each))) {
+      return response
+        .writeHead(400)
+        .end(JSON.stringify({ __type: 'AccessDeniedException', message: 'not authorized' }));
+    }
     const reply = await pass(aws, request, body);
     const status = reply.statusCode ?? 502;
     if (!correct || !needed[0]?.action.startsWith('ecs:')) {
@@ -48,6 +60,11 @@ export async function record(aws: Emulator, correct?: Correction): Promise<Recor
     return response.writeHead(status).end(JSON.stringify(output));
   });
   return { env: awsEnv(url), seen };
+}
+
+/** `enqueue` tries to wake the service. A producer may not, and leaves that to the wake function. */
+export function withoutWaking(seen: Access[]): Access[] {
+  return seen.filter(({ action }) => action !== 'ecs:UpdateService');
 }
 
 /** Sends a request on to the emulator as it is. */
@@ -80,14 +97,18 @@ function needs(request: IncomingMessage, body: Buffer): Access[] {
     // A secret's ARN ends in six random characters.
     ...[input.SecretId ?? []].flat().map((name) => `secret:${name}-AbC123`),
   ];
-  const context = service === 'ecs' ? { 'ecs:cluster': arn(`cluster/${cluster}`) } : undefined;
+  const context = {
+    ...(service === 'ecs' && { 'ecs:cluster': arn(`cluster/${cluster}`) }),
+    ...(input.Key && { 'dynamodb:LeadingKeys': input.Key.pk.S }),
+  };
   return (names.length > 0 ? names.map(arn) : ['*']).map((resource) => ({ action, resource, context }));
 }
 
 function s3Access({ method = '', url = '' }: IncomingMessage): Access {
   const { pathname, searchParams } = new URL(url, 'http://s3.invalid');
   const resource = `arn:aws:s3:::${decodeURIComponent(pathname.slice(1)).replace(/\/$/, '')}`;
-  return { action: `s3:${s3Action(method, searchParams)}`, resource };
+  const context = { 's3:prefix': searchParams.get('prefix') ?? '' };
+  return { action: `s3:${s3Action(method, searchParams)}`, resource, context };
 }
 
 function s3Action(method: string, query: URLSearchParams): string {
