@@ -29,6 +29,8 @@ Metadata:
           - SaveBucket
           - UrgentQueue
           - ResultsQueue
+          - ResultsRetentionDays
+          - KmsKeyArn
       - Label:
           default: Fleet
         Parameters:
@@ -164,6 +166,18 @@ Parameters:
       - "true"
       - "false"
     Description: Add a queue that gets each result as a message.
+  ResultsRetentionDays:
+    Type: String
+    Default: ""
+    AllowedPattern: ([1-9][0-9]{0,4})?
+    ConstraintDescription: must be a whole number from 1 to 99999
+    Description: Delete results and saved files from the stack's bucket after this many days. Empty for never.
+  KmsKeyArn:
+    Type: String
+    Default: ""
+    AllowedPattern: (arn:[a-z-]+:kms:[a-z0-9-]+:\d{12}:key/[\w-]+)?
+    ConstraintDescription: must be a key's full ARN, and not an alias
+    Description: A KMS key in this Region, for the stack's bucket and queues. Empty for the keys of S3 and SQS.
   Concurrency:
     Type: String
     Default: ""
@@ -467,6 +481,16 @@ Conditions:
     Fn::Equals:
       - !Ref ResultsQueue
       - "true"
+  HasKmsKeyArn:
+    Fn::Not:
+      - Fn::Equals:
+          - !Ref KmsKeyArn
+          - ""
+  HasResultsRetentionDays:
+    Fn::Not:
+      - Fn::Equals:
+          - !Ref ResultsRetentionDays
+          - ""
   HasSecretPrefix:
     Fn::Not:
       - Fn::Equals:
@@ -551,8 +575,17 @@ Resources:
     DeletionPolicy: RetainExceptOnCreate
     Condition: NewQueue
     Properties:
+      KmsMasterKeyId:
+        Fn::If:
+          - HasKmsKeyArn
+          - !Ref KmsKeyArn
+          - !Ref AWS::NoValue
       MessageRetentionPeriod: 1209600
-      SqsManagedSseEnabled: true
+      SqsManagedSseEnabled:
+        Fn::If:
+          - HasKmsKeyArn
+          - !Ref AWS::NoValue
+          - true
   DeadLettersPolicy:
     Type: AWS::SQS::QueuePolicy
     UpdateReplacePolicy: Retain
@@ -578,12 +611,21 @@ Resources:
     DeletionPolicy: RetainExceptOnCreate
     Condition: NewQueue
     Properties:
+      KmsMasterKeyId:
+        Fn::If:
+          - HasKmsKeyArn
+          - !Ref KmsKeyArn
+          - !Ref AWS::NoValue
       MessageRetentionPeriod: 1209600
       QueueName: !Ref AWS::StackName
       RedrivePolicy:
         deadLetterTargetArn: !GetAtt DeadLetters.Arn
         maxReceiveCount: 20
-      SqsManagedSseEnabled: true
+      SqsManagedSseEnabled:
+        Fn::If:
+          - HasKmsKeyArn
+          - !Ref AWS::NoValue
+          - true
       Tags:
         - Fn::If:
             - HasBudget
@@ -642,6 +684,11 @@ Resources:
     DeletionPolicy: RetainExceptOnCreate
     Condition: UseUrgentQueue
     Properties:
+      KmsMasterKeyId:
+        Fn::If:
+          - HasKmsKeyArn
+          - !Ref KmsKeyArn
+          - !Ref AWS::NoValue
       MessageRetentionPeriod: 1209600
       RedrivePolicy:
         deadLetterTargetArn:
@@ -650,7 +697,11 @@ Resources:
             - !GetAtt DeadLetters.Arn
             - !Sub arn:${AWS::Partition}:sqs:${AWS::Region}:${AWS::AccountId}:${ExistingDlq}
         maxReceiveCount: 20
-      SqsManagedSseEnabled: true
+      SqsManagedSseEnabled:
+        Fn::If:
+          - HasKmsKeyArn
+          - !Ref AWS::NoValue
+          - true
   UrgentJobsPolicy:
     Type: AWS::SQS::QueuePolicy
     UpdateReplacePolicy: Retain
@@ -676,8 +727,17 @@ Resources:
     DeletionPolicy: RetainExceptOnCreate
     Condition: UseResultsQueue
     Properties:
+      KmsMasterKeyId:
+        Fn::If:
+          - HasKmsKeyArn
+          - !Ref KmsKeyArn
+          - !Ref AWS::NoValue
       MessageRetentionPeriod: 1209600
-      SqsManagedSseEnabled: true
+      SqsManagedSseEnabled:
+        Fn::If:
+          - HasKmsKeyArn
+          - !Ref AWS::NoValue
+          - true
   ResultMessagesPolicy:
     Type: AWS::SQS::QueuePolicy
     UpdateReplacePolicy: Retain
@@ -718,12 +778,23 @@ Resources:
     Properties:
       BucketEncryption:
         ServerSideEncryptionConfiguration:
-          - ServerSideEncryptionByDefault:
-              SSEAlgorithm: AES256
+          Fn::If:
+            - HasKmsKeyArn
+            - - BucketKeyEnabled: true
+                ServerSideEncryptionByDefault:
+                  SSEAlgorithm: aws:kms
+                  KMSMasterKeyID: !Ref KmsKeyArn
+            - - ServerSideEncryptionByDefault:
+                  SSEAlgorithm: AES256
       LifecycleConfiguration:
         Rules:
           - AbortIncompleteMultipartUpload:
               DaysAfterInitiation: 1
+            ExpirationInDays:
+              Fn::If:
+                - HasResultsRetentionDays
+                - !Ref ResultsRetentionDays
+                - !Ref AWS::NoValue
             Status: Enabled
       PublicAccessBlockConfiguration:
         BlockPublicAcls: true
@@ -1227,6 +1298,26 @@ Resources:
       PolicyName: TaskSecretsGrant
       Roles:
         - !Ref TaskTaskRole
+  TaskKeyGrant:
+    Type: AWS::IAM::Policy
+    Condition: HasKmsKeyArn
+    Properties:
+      PolicyDocument:
+        Statement:
+          - Action:
+              - kms:Decrypt
+              - kms:GenerateDataKey
+            Condition:
+              StringEquals:
+                kms:ViaService:
+                  - !Sub sqs.${AWS::Region}.amazonaws.com
+                  - !Sub s3.${AWS::Region}.amazonaws.com
+            Effect: Allow
+            Resource: !Ref KmsKeyArn
+        Version: "2012-10-17"
+      PolicyName: TaskKeyGrant
+      Roles:
+        - !Ref TaskTaskRole
   TaskExecutionRole:
     Type: AWS::IAM::Role
     Properties:
@@ -1367,6 +1458,10 @@ Resources:
     Type: AWS::ECS::Service
     Metadata:
       WaitsFor:
+        - Fn::If:
+            - HasKmsKeyArn
+            - - !Ref TaskKeyGrant
+            - none
         - Fn::If:
             - UseResultsQueue
             - - !Ref TaskResultsGrant
@@ -2352,6 +2447,19 @@ Resources:
                 Effect: Allow
                 Resource: !GetAtt UrgentJobs.Arn
               - !Ref AWS::NoValue
+          - Fn::If:
+              - HasKmsKeyArn
+              - Action:
+                  - kms:Decrypt
+                  - kms:GenerateDataKey
+                Condition:
+                  StringEquals:
+                    kms:ViaService:
+                      - !Sub sqs.${AWS::Region}.amazonaws.com
+                      - !Sub s3.${AWS::Region}.amazonaws.com
+                Effect: Allow
+                Resource: !Ref KmsKeyArn
+              - !Ref AWS::NoValue
           - Action: s3:ListBucket
             Condition:
               StringLike:
@@ -2431,6 +2539,19 @@ Resources:
                 Effect: Allow
                 Resource: !GetAtt UrgentJobs.Arn
               - !Ref AWS::NoValue
+          - Fn::If:
+              - HasKmsKeyArn
+              - Action:
+                  - kms:Decrypt
+                  - kms:GenerateDataKey
+                Condition:
+                  StringEquals:
+                    kms:ViaService:
+                      - !Sub sqs.${AWS::Region}.amazonaws.com
+                      - !Sub s3.${AWS::Region}.amazonaws.com
+                Effect: Allow
+                Resource: !Ref KmsKeyArn
+              - !Ref AWS::NoValue
           - Action: s3:ListBucket
             Condition:
               StringLike:
@@ -2501,6 +2622,16 @@ Resources:
               - sqs:ChangeMessageVisibility
             Effect: Allow
             Resource: !GetAtt ResultMessages.Arn
+          - Fn::If:
+              - HasKmsKeyArn
+              - Action: kms:Decrypt
+                Condition:
+                  StringEquals:
+                    kms:ViaService:
+                      - !Sub sqs.${AWS::Region}.amazonaws.com
+                Effect: Allow
+                Resource: !Ref KmsKeyArn
+              - !Ref AWS::NoValue
         Version: "2012-10-17"
   AlarmSubscription:
     Type: AWS::SNS::Subscription

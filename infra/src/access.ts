@@ -3,6 +3,7 @@ import {
   Stack,
   aws_iam as iam,
   type aws_dynamodb as dynamodb,
+  type aws_kms as kms,
   type aws_s3 as s3,
   type aws_sqs as sqs,
 } from 'aws-cdk-lib';
@@ -15,11 +16,12 @@ export interface Resources extends Queues, ServicePlace {
   readonly budget?: string;
   readonly bucket: s3.IBucket;
   readonly savePlace?: SavePlace;
+  readonly encryptionKey?: kms.IKey;
   readonly secretPrefix?: string;
 }
 
 /** The ids of the task role's optional policies. */
-export type Grant = 'UrgentGrant' | 'ResultsGrant' | 'SaveGrant' | 'SecretsGrant';
+export type Grant = 'UrgentGrant' | 'ResultsGrant' | 'SaveGrant' | 'SecretsGrant' | 'KeyGrant';
 
 // A worker is given each queue's URL. Other commands find it by name.
 const OPEN_BY_URL = 'sqs:GetQueueAttributes';
@@ -93,6 +95,7 @@ export function optionalWorkerStatements(resources: Resources): Record<Grant, ia
     ResultsGrant: allowOnQueues([OPEN_BY_URL, SEND], resources.resultsQueue),
     SaveGrant: saveStatements(resources, savedFilesArn, probeArn),
     SecretsGrant: secretStatements(resources),
+    KeyGrant: allowOnKey(USE_KEY, ['sqs', 's3'], resources),
   };
 }
 
@@ -102,8 +105,11 @@ export function proxyStatements(resources: Resources): iam.PolicyStatement[] {
 }
 
 /** An application that reads the results queue. */
-export function consumerStatements(resultsQueue: sqs.IQueue): iam.PolicyStatement[] {
-  return [allow([...OPEN, ...TAKE], resultsQueue.queueArn)];
+export function consumerStatements(resultsQueue: sqs.IQueue, resources: Resources): iam.PolicyStatement[] {
+  return [
+    allow([...OPEN, ...TAKE], resultsQueue.queueArn),
+    ...allowOnKey(['kms:Decrypt'], ['sqs'], resources),
+  ];
 }
 
 export function wakeStatements(resources: Resources): iam.PolicyStatement[] {
@@ -120,6 +126,7 @@ function clientStatements(resources: Resources): iam.PolicyStatement[] {
   return [
     ...allowOnQueues([...OPEN, SEND], urgentQueue),
     ...queueKeyStatements(resources),
+    ...allowOnKey(USE_KEY, ['sqs', 's3'], resources),
     // `wait` knows that a batch has ended by its results, and one object holds those of any batch.
     new iam.PolicyStatement({
       actions: ['s3:ListBucket'],
@@ -131,11 +138,12 @@ function clientStatements(resources: Resources): iam.PolicyStatement[] {
 }
 
 function saveStatements(
-  { savePlace }: Resources,
+  { savePlace, bucket }: Resources,
   ...arnsOf: ((place: SavePlace) => string)[]
 ): iam.PolicyStatement[] {
   if (!savePlace) return [];
-  const { encryptionKey } = savePlace.bucket;
+  // The key of the construct's own bucket has a grant already.
+  const encryptionKey = savePlace.bucket === bucket ? undefined : savePlace.bucket.encryptionKey;
   return [
     // PutObject also allows the calls that start, fill and complete a multipart upload.
     allow(['s3:PutObject', 's3:AbortMultipartUpload'], ...arnsOf.map((arnOf) => arnOf(savePlace))),
@@ -154,9 +162,23 @@ function secretStatements({ secretPrefix, cluster }: Resources): iam.PolicyState
   return [allow(['secretsmanager:GetSecretValue'], secrets)];
 }
 
+/** Only through those services, so that the holder can decrypt nothing else that is under the key. */
+function allowOnKey(
+  actions: string[],
+  services: string[],
+  { encryptionKey, bucket }: Resources,
+): iam.PolicyStatement[] {
+  if (!encryptionKey) return [];
+  const endpoints = services.map((service) => `${service}.${Stack.of(bucket).region}.amazonaws.com`);
+  const conditions = { StringEquals: { 'kms:ViaService': endpoints } };
+  return [new iam.PolicyStatement({ actions, resources: [encryptionKey.keyArn], conditions })];
+}
+
 /** An existing queue may be encrypted with a key of its owner's. */
-function queueKeyStatements({ queue, deadLetterQueue }: Queues): iam.PolicyStatement[] {
-  const keys = [queue, deadLetterQueue].flatMap((each) => each.encryptionMasterKey?.keyArn ?? []);
+function queueKeyStatements({ queue, deadLetterQueue, encryptionKey }: Resources): iam.PolicyStatement[] {
+  const keys = [queue, deadLetterQueue]
+    .flatMap((each) => each.encryptionMasterKey?.keyArn ?? [])
+    .filter((arn) => arn !== encryptionKey?.keyArn);
   return keys.length > 0 ? [allow(USE_KEY, ...keys)] : [];
 }
 

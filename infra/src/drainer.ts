@@ -67,13 +67,14 @@ export class Drainer extends Construct {
 
     const queues = createQueues(this, props);
     this.table = props.table ?? createTable(this);
-    const bucket = createBucket(this);
+    const bucket = createBucket(this, props);
     const resources: Resources = {
       ...queues,
       table: this.table,
       budget: props.budget,
       bucket,
       savePlace: props.save && { key: props.save.key, bucket: props.save.bucket ?? bucket },
+      encryptionKey: props.encryptionKey,
       secretPrefix: props.secretPrefix,
       ...placeService(this, props),
     };
@@ -121,7 +122,7 @@ export class Drainer extends Construct {
     if (this.resultsQueue) {
       this.consumerPolicy = new iam.ManagedPolicy(this, 'Consumer', {
         description: 'Take results from the results queue',
-        statements: consumerStatements(this.resultsQueue),
+        statements: consumerStatements(this.resultsQueue, resources),
       });
     }
   }

@@ -4,6 +4,7 @@ import type {
   aws_ec2 as ec2,
   aws_ecs as ecs,
   aws_iam as iam,
+  aws_kms as kms,
   aws_logs as logs,
   aws_s3 as s3,
   aws_sqs as sqs,
@@ -73,6 +74,11 @@ export interface DrainerProps {
   readonly urgentQueue?: boolean;
   /** Add a queue that gets each result as a message. @default false */
   readonly resultsQueue?: boolean;
+
+  /** Results and saved files are deleted from the construct's bucket after so many days. @default never */
+  readonly resultsRetention?: Duration;
+  /** Encrypts the bucket and the queues that the construct makes. @default the keys of S3 and SQS */
+  readonly encryptionKey?: kms.IKey;
 
   /** An existing table, with the string key `pk` and a TTL on `expires`. @default a new one */
   readonly table?: dynamodb.ITable;

@@ -20,8 +20,10 @@ export interface Queues {
 }
 
 export function createQueues(scope: Construct, props: DrainerProps): Queues {
-  const deadLetterQueue = props.deadLetterQueue ?? createQueue(scope, 'DeadLetters');
+  const encrypted = queueEncryption(props);
+  const deadLetterQueue = props.deadLetterQueue ?? createQueue(scope, 'DeadLetters', encrypted);
   const jobQueue: sqs.QueueProps = {
+    ...encrypted,
     // The worker counts attempts itself. This only stops a job that crashes it.
     deadLetterQueue: { queue: deadLetterQueue, maxReceiveCount: 20 },
   };
@@ -29,14 +31,19 @@ export function createQueues(scope: Construct, props: DrainerProps): Queues {
     queue: props.queue ?? createQueue(scope, 'Jobs', { ...jobQueue, queueName: props.queueName }),
     deadLetterQueue,
     urgentQueue: props.urgentQueue ? createQueue(scope, 'UrgentJobs', jobQueue) : undefined,
-    resultsQueue: props.resultsQueue ? createResultsQueue(scope) : undefined,
+    resultsQueue: props.resultsQueue ? createResultsQueue(scope, encrypted) : undefined,
   };
 }
 
+function queueEncryption({ encryptionKey }: DrainerProps): sqs.QueueProps {
+  return encryptionKey
+    ? { encryption: sqs.QueueEncryption.KMS, encryptionMasterKey: encryptionKey }
+    : { encryption: sqs.QueueEncryption.SQS_MANAGED };
+}
+
 /** Outlives the stack, with its messages and its TLS policy. Only a failed first deploy deletes it. */
-function createQueue(scope: Construct, id: string, props: sqs.QueueProps = {}): sqs.IQueue {
+function createQueue(scope: Construct, id: string, props: sqs.QueueProps): sqs.IQueue {
   const queue = new sqs.Queue(scope, id, {
-    encryption: sqs.QueueEncryption.SQS_MANAGED,
     enforceSSL: true,
     retentionPeriod: Duration.days(14),
     ...props,
@@ -45,8 +52,8 @@ function createQueue(scope: Construct, id: string, props: sqs.QueueProps = {}): 
   return queue;
 }
 
-function createResultsQueue(scope: Construct): sqs.IQueue {
-  const queue = createQueue(scope, 'ResultMessages');
+function createResultsQueue(scope: Construct, props: sqs.QueueProps): sqs.IQueue {
+  const queue = createQueue(scope, 'ResultMessages', props);
   Validations.of(queue).acknowledge({
     id: 'AwsSolutions-SQS3',
     reason: 'The bucket keeps every result, and an alarm tells of one that no consumer takes.',
@@ -69,13 +76,19 @@ export function createTable(scope: Construct): dynamodb.ITable {
 }
 
 /** Outlives the stack, with its TLS policy. It must be unnamed, or it would block the next stack. */
-export function createBucket(scope: Construct): s3.IBucket {
+export function createBucket(
+  scope: Construct,
+  { encryptionKey, resultsRetention }: DrainerProps,
+): s3.IBucket {
   const bucket = new s3.Bucket(scope, 'Results', {
-    encryption: s3.BucketEncryption.S3_MANAGED,
+    // Without a bucket key, each object costs a call to KMS.
+    ...(encryptionKey
+      ? { encryption: s3.BucketEncryption.KMS, encryptionKey, bucketKeyEnabled: true }
+      : { encryption: s3.BucketEncryption.S3_MANAGED }),
     blockPublicAccess: s3.BlockPublicAccess.BLOCK_ALL,
     enforceSSL: true,
     // A task that is killed while it saves a file leaves parts, which are hidden and billed.
-    lifecycleRules: [{ abortIncompleteMultipartUploadAfter: Duration.days(1) }],
+    lifecycleRules: [{ abortIncompleteMultipartUploadAfter: Duration.days(1), expiration: resultsRetention }],
   });
   Validations.of(bucket).acknowledge({
     id: 'AwsSolutions-S1',

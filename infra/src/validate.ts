@@ -27,6 +27,7 @@ export function problems(props: DrainerProps): string[] {
     ...grantProblems(props),
     ...sizeProblems(props),
     ...resourceProblems(props),
+    ...storageProblems(props),
   ];
 }
 
@@ -82,4 +83,13 @@ function* resourceProblems(props: DrainerProps): Generator<string> {
     if (props[name] && !props.vpc && !props.cluster) yield `${name} needs vpc or cluster`;
   }
   if (props.securityGroups?.length === 0) yield 'securityGroups is empty: leave it out for a new one';
+}
+
+function* storageProblems({ resultsRetention, encryptionKey }: DrainerProps): Generator<string> {
+  if (resultsRetention && !resultsRetention.isUnresolved()) {
+    const days = resultsRetention.toDays({ integral: false });
+    if (!Number.isInteger(days) || days < 1) yield 'resultsRetention must be whole days, and at least one';
+  }
+  // IAM allows nothing on an alias's ARN.
+  if (encryptionKey && 'aliasName' in encryptionKey) yield 'encryptionKey must be a key, and not an alias';
 }

@@ -116,6 +116,20 @@ const GROUPS = {
       default: 'false',
       allowedValues: BOOLEAN,
     },
+    ResultsRetentionDays: {
+      description:
+        "Delete results and saved files from the stack's bucket after this many days. Empty for never.",
+      default: '',
+      allowedPattern: '([1-9][0-9]{0,4})?',
+      constraintDescription: 'must be a whole number from 1 to 99999',
+    },
+    KmsKeyArn: {
+      description:
+        "A KMS key in this Region, for the stack's bucket and queues. Empty for the keys of S3 and SQS.",
+      default: '',
+      allowedPattern: String.raw`(arn:[a-z-]+:kms:[a-z0-9-]+:\d{12}:key/[\w-]+)?`,
+      constraintDescription: "must be a key's full ARN, and not an alias",
+    },
   },
   Fleet: {
     Concurrency: {

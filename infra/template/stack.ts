@@ -9,6 +9,7 @@ import {
   Token,
   Validations,
   aws_ecs as ecs,
+  aws_kms as kms,
   aws_lambda as lambda,
   aws_s3 as s3,
   aws_sns as sns,
@@ -28,6 +29,7 @@ import { chooseNetwork, securityGroupIds } from './network';
 import { OptionalParts } from './optional';
 import { declareParameters, type Parameters } from './parameters';
 import { chooseQueues } from './queues';
+import { chooseEncryption, chooseRetention } from './storage';
 import { Substitutes } from './substitutes';
 
 /** The construct, with its choices put off until deployment. */
@@ -57,6 +59,7 @@ export class TemplateStack extends Stack {
       proxyTo: p.ProxyTo.valueAsString,
       save: { key: p.SaveKey.valueAsString, bucket: this.saveBucket() },
       secretPrefix: p.SecretPrefix.valueAsString,
+      encryptionKey: kms.Key.fromKeyArn(this, 'Key', p.KmsKeyArn.valueAsString),
       budget: p.Budget.valueAsString,
       serviceName: serviceName(p),
       urgentQueue: true,
@@ -84,6 +87,8 @@ export class TemplateStack extends Stack {
     repositoryOf(this, 'Repository', p.Image.valueAsString).grantPull(taskDefinition.obtainExecutionRole());
     chooseApp(taskDefinition, p, this.optional);
     chooseQueues(this.drainer, p, this.optional);
+    chooseEncryption(this.drainer, p, this.optional);
+    chooseRetention(this.drainer, p);
     this.optional.keepIf(whenGiven(p.SecretPrefix), p.SecretPrefix, grantOf(this.drainer, 'SecretsGrant'));
     this.optional.keepIf(whenGiven(p.SaveKey), p.SaveKey, grantOf(this.drainer, 'SaveGrant'));
     this.optional.keepIf(whenGiven(p.Budget), p.Budget);

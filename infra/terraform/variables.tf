@@ -98,6 +98,18 @@ variable "results_queue" {
   default     = null
 }
 
+variable "results_retention_days" {
+  description = "Delete results and saved files from the stack's bucket after this many days."
+  type        = number
+  default     = null
+}
+
+variable "kms_key_arn" {
+  description = "A KMS key in this Region, for the stack's bucket and queues."
+  type        = string
+  default     = null
+}
+
 variable "concurrency" {
   description = "Jobs at a time in each task."
   type        = number

@@ -3,13 +3,13 @@ import { readFileSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
 import type { Resource } from '../template/json';
-import { REQUESTS, REQUIRED } from './support/options';
+import { KEY, REQUESTS, REQUIRED } from './support/options';
 import { ROOT } from './support/process';
 import { resolve } from './support/resolve';
 import { parseTemplate } from './support/template';
 
 // `fleet/` checks the policies against the binary's recorded calls. These need no run.
-const { Resources } = resolve(parseTemplate(), { ...REQUIRED, ...REQUESTS });
+const { Resources } = resolve(parseTemplate(), { ...REQUIRED, ...REQUESTS, KmsKeyArn: KEY });
 
 interface Statement {
   readonly Action: string | string[];
@@ -57,7 +57,8 @@ test('a consumer may take from the results queue, and nothing else', () => {
     'DeleteMessage',
     'ChangeMessageVisibility',
   ];
-  assert.deepEqual(statementsOf(Resources.Consumer), [
+  const { Consumer } = resolve(parseTemplate(), { ...REQUIRED, ...REQUESTS }).Resources;
+  assert.deepEqual(statementsOf(Consumer), [
     { Effect: 'Allow', Action: calls.map((call) => `sqs:${call}`), Resource: '<ResultMessages.Arn>' },
   ]);
 });

@@ -11,6 +11,7 @@ import {
   aws_ec2 as ec2,
   aws_ecs as ecs,
   aws_iam as iam,
+  aws_kms as kms,
   aws_logs as logs,
   aws_s3 as s3,
   aws_sqs as sqs,
@@ -18,7 +19,7 @@ import {
 } from 'aws-cdk-lib';
 import { Match, Template } from 'aws-cdk-lib/assertions';
 import { Drainer, type DrainerProps } from '../src';
-import { BAD_SAVE_KEYS, BAD_SECRET_PREFIXES, TENANT_HEADER } from './support/options';
+import { BAD_SAVE_KEYS, BAD_SECRET_PREFIXES, KEY, TENANT_HEADER } from './support/options';
 import { ROOT, run } from './support/process';
 
 type Props = (stack: Stack) => Partial<DrainerProps>;
@@ -237,6 +238,39 @@ test('files are saved in the results bucket, or in another with its key', () => 
   }
 });
 
+test('results go to the bucket, which has the given key and retention, as the queues have the key', () => {
+  const template = synth((stack) => ({
+    baseUrl,
+    save: { key: 'files/{id}' },
+    urgentQueue: true,
+    resultsQueue: true,
+    encryptionKey: kms.Key.fromKeyArn(stack, 'Key', KEY),
+    resultsRetention: Duration.days(90),
+  }));
+  template.hasResourceProperties('AWS::ECS::TaskDefinition', {
+    ContainerDefinitions: [
+      variables([
+        'DRAINER_OUT',
+        joined('s3://', { Ref: Match.stringLikeRegexp('^DrainerResults') }, '/results'),
+      ]),
+    ],
+  });
+  template.resourcePropertiesCountIs('AWS::SQS::Queue', { KmsMasterKeyId: KEY }, 4);
+  template.hasResourceProperties('AWS::S3::Bucket', {
+    BucketEncryption: {
+      ServerSideEncryptionConfiguration: [
+        { BucketKeyEnabled: true, ServerSideEncryptionByDefault: { KMSMasterKeyID: KEY } },
+      ],
+    },
+    LifecycleConfiguration: { Rules: [{ ExpirationInDays: 90 }] },
+  });
+  const unlimited = statement({ Resource: KEY, Condition: Match.absent() });
+  for (const [type, holders] of Object.entries({ 'AWS::IAM::Policy': 1, 'AWS::IAM::ManagedPolicy': 3 })) {
+    template.resourcePropertiesCountIs(type, statement({ Resource: KEY }), holders);
+    template.resourcePropertiesCountIs(type, unlimited, 0);
+  }
+});
+
 test('a sidecar calls the API through the proxy', () => {
   synth(() => ({ sidecar, proxyTo: 'https://api.invalid' })).hasResourceProperties(
     'AWS::ECS::TaskDefinition',
@@ -314,6 +348,10 @@ test('props that cannot work are refused by name', () => {
       /save.key .* must be like/,
     ]),
     [() => ({ sidecar, save: { key: 'files/{id}' } }), /save needs baseUrl/],
+    [() => ({ environment: { DRAINER_OUT: 'none' } }), /DRAINER_OUT is the construct's/],
+    [() => ({ resultsRetention: Duration.days(0) }), /resultsRetention must be whole days/],
+    [() => ({ resultsRetention: Duration.hours(36) }), /resultsRetention must be whole days/],
+    [(stack) => ({ encryptionKey: kms.Alias.fromAliasName(stack, 'Key', 'alias/a') }), /not an alias/],
     [() => ({ budget: 'a#b' }), /budget must be/],
     [() => ({ securityGroups: [] }), /securityGroups needs vpc or cluster; securityGroups is empty/],
     [

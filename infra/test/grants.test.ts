@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { referenceOf, rewrite, type Resource } from '../template/json';
-import { REQUESTS, REQUIRED } from './support/options';
+import { KEY, REQUESTS, REQUIRED } from './support/options';
 import type { Env } from './support/process';
 import { resolve } from './support/resolve';
 import { parseTemplate } from './support/template';
@@ -10,6 +10,7 @@ import { parseTemplate } from './support/template';
 // Old tasks run all through that wait.
 
 const template = parseTemplate();
+const ALL = { ...REQUESTS, KmsKeyArn: KEY };
 
 function taskPolicies(parameters: Env): Record<string, Resource> {
   const all = Object.entries(resolve(template, { ...REQUIRED, ...parameters }).Resources);
@@ -28,9 +29,10 @@ for (const [option, off] of Object.entries({
   ResultsQueue: 'false',
   SaveKey: '',
   SecretPrefix: '',
+  KmsKeyArn: '',
 })) {
   test(`old tasks keep their grants while a deploy turns ${option} off`, () => {
-    const [before, after] = [taskPolicies(REQUESTS), taskPolicies({ ...REQUESTS, [option]: off })];
+    const [before, after] = [taskPolicies(ALL), taskPolicies({ ...ALL, [option]: off })];
     assert.deepEqual(statements({ ...before, ...after }), statements(before));
     assert.equal(statements(after).length, statements(before).length - 1);
   });
@@ -43,5 +45,5 @@ test('every grant is made before new tasks start', () => {
     awaited.push(...[referenceOf(value) ?? []].flat());
     return value;
   });
-  for (const id of Object.keys(taskPolicies(REQUESTS))) assert.ok(awaited.includes(id), id);
+  for (const id of Object.keys(taskPolicies(ALL))) assert.ok(awaited.includes(id), id);
 });

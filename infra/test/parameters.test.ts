@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { after, before, test } from 'node:test';
 import { ACCOUNT, Emulator, REGION } from './support/emulator';
-import { APP, BAD_SAVE_KEYS, BAD_SECRET_PREFIXES, SECRET } from './support/options';
+import { APP, BAD_SAVE_KEYS, BAD_SECRET_PREFIXES, KEY, SECRET } from './support/options';
 import { Policy } from './support/policy';
 import type { Env } from './support/process';
 import { Deployed, present } from './support/stack';
@@ -204,6 +204,14 @@ test('values that cannot work are refused before anything is made', async () => 
     [{ TaskPolicyArns: 'ReadOnlyAccess' }, /TaskPolicyArns/],
     [{ PermissionsBoundary: 'fence' }, /PermissionsBoundary/],
     [{ SecurityGroupIds: 'sg-0a' }, /SecurityGroupIds needs VpcId/],
+    ...['0', '1.5', '30d'].map((days): [Env, RegExp] => [
+      { ResultsRetentionDays: days },
+      /ResultsRetentionDays/,
+    ]),
+    ...['*', 'alias/replies', KEY.replace(/key\/.*/, 'alias/replies'), KEY.replace(/key\/.*/, 'key/*')].map(
+      (KmsKeyArn): [Env, RegExp] => [{ KmsKeyArn }, /KmsKeyArn/],
+    ),
+    [{ Flags: '--out none' }, /Flags/],
     [{ MaxTasks: '0' }, /MaxTasks/],
     [{ VpcId: vpcId }, /VpcId needs SubnetIds/],
     [{ SubnetIds: 'subnet-0000000a' }, /SubnetIds needs VpcId/],

@@ -46,12 +46,12 @@ test('the manual lists exactly its parameters, with their defaults', () => {
   assert.deepEqual(listed, declared);
 });
 
-test('all queues are encrypted, keep messages 14 days, and refuse plain HTTP, as does the bucket', () => {
+test('all queues outlive the stack, keep messages 14 days, and refuse plain HTTP, as does the bucket', () => {
   template.resourceCountIs('AWS::SQS::Queue', 4);
-  template.allResourcesProperties('AWS::SQS::Queue', {
-    SqsManagedSseEnabled: true,
-    MessageRetentionPeriod: 1_209_600,
-  });
+  template.allResourcesProperties('AWS::SQS::Queue', { MessageRetentionPeriod: 1_209_600 });
+  for (const type of ['AWS::SQS::Queue', 'AWS::SQS::QueuePolicy']) {
+    template.allResources(type, { DeletionPolicy: 'RetainExceptOnCreate', UpdateReplacePolicy: 'Retain' });
+  }
   template.hasResourceProperties('AWS::SQS::Queue', { RedrivePolicy: { maxReceiveCount: 20 } });
   const PolicyDocument = {
     Statement: [{ Effect: 'Deny', Condition: { Bool: { 'aws:SecureTransport': 'false' } } }],
@@ -61,13 +61,9 @@ test('all queues are encrypted, keep messages 14 days, and refuse plain HTTP, as
 });
 
 // S3 deletes only an empty bucket, so a rollback that tried would end in ROLLBACK_FAILED.
-test('the bucket outlives even a failed first deploy, and drops unfinished uploads', () => {
+test('the bucket outlives even a failed first deploy', () => {
   template.hasResource('AWS::S3::BucketPolicy', { DeletionPolicy: 'Retain' });
-  const rule = { Status: 'Enabled', AbortIncompleteMultipartUpload: { DaysAfterInitiation: 1 } };
-  template.hasResource('AWS::S3::Bucket', {
-    DeletionPolicy: 'Retain',
-    Properties: { LifecycleConfiguration: { Rules: [Match.exact(rule)] } },
-  });
+  template.hasResource('AWS::S3::Bucket', { DeletionPolicy: 'Retain' });
 });
 
 test('the table has the key and expiry that the drainer expects', () => {

@@ -36,6 +36,8 @@ module "nightly" {
   budget     = "crm"
   max_tasks  = 4
   flags      = ["--timeout=30s", "--dead-on=400:/error=no such user"]
+
+  results_retention_days = 90
 }
 
 module "events" {

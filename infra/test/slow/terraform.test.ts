@@ -75,6 +75,11 @@ test('the example deploys two stacks with one limit, and a second plan is empty'
       [nightly.id('Fleet'), 'crm', 'Authorization: Bearer ${API_TOKEN}'],
     );
   }
+  const { Stacks } = await aws.cloudFormation.describeStacks({ StackName: nightly.name });
+  const retention = Stacks?.[0]?.Parameters?.find(
+    ({ ParameterKey }) => ParameterKey === 'ResultsRetentionDays',
+  );
+  assert.equal(retention?.ParameterValue, '90');
   const { command } = await nightly.container();
   assert.deepEqual(command, ['work', '--timeout=30s', '--dead-on=400:/error=no such user']);
   assert.equal(await tofu('output -raw nightly_queue_url'), nightly.id('Jobs'));

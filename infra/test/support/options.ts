@@ -9,6 +9,8 @@ export const APP = {
 
 export const SECRET = `arn:aws:ssm:${REGION}:${ACCOUNT}:parameter/crm/secret`;
 
+export const KEY = `arn:aws:kms:${REGION}:${ACCOUNT}:key/1234abcd-12ab-34cd-56ef-1234567890ab`;
+
 export const REQUIRED = {
   Image: `${ACCOUNT}.dkr.ecr.${REGION}.amazonaws.com/drainer:1`,
   BaseUrl: 'https://api.invalid/v1',
