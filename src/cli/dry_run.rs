@@ -11,7 +11,7 @@ use crate::files::input::Staged;
 use crate::files::state::StateFile;
 use crate::model::message::{Message, Stamp};
 use crate::model::text::{count, excerpt, plural, span};
-use crate::policy::bulk::{Filling, Piece};
+use crate::policy::bulk::Filling;
 use crate::policy::limits::quota::Amount;
 
 pub const SHOWN: usize = 5;
@@ -29,11 +29,9 @@ pub fn abridged(request: String, index: u64) -> String {
 }
 
 /// A request that more jobs may join.
-#[derive(Default)]
 struct Request {
     /// Among those that are shown.
     place: usize,
-    jobs: usize,
     filling: Filling,
 }
 
@@ -55,7 +53,8 @@ pub async fn show(
     let mut jobs = 0;
     let mut shown: Vec<Vec<Message>> = Vec::new();
     // By tenant and route.
-    let mut unfilled = BTreeMap::new();
+    let mut unfilled = BTreeMap::<_, Request>::new();
+    let capacity = limits.capacity(bulk);
     let mut refused = 0;
     let mut first_refused = None;
     state.waiting(|job| {
@@ -71,48 +70,36 @@ pub async fn show(
 
         let summary = handler.inspect(&message);
         let cost = job.stamp.cost.or(summary.cost).unwrap_or(1);
-        match summary.refusal.or_else(|| limits.refusal(cost)) {
-            Some(cause) => {
-                refused += 1;
-                if shown.len() < SHOWN {
-                    shown.push(vec![message]);
-                }
-                first_refused.get_or_insert((job.stamp.row.unwrap_or(1), cause));
-            }
-            None => {
-                jobs += 1;
-                total.cost = total.cost.saturating_add(cost);
-                let mut alone = Request::default();
-                let request = match &summary.piece {
-                    Some(piece) => unfilled
-                        .entry((message.tenant.clone(), piece.route.clone()))
-                        .or_default(),
-                    None => &mut alone,
-                };
-                let can_pay = |cost: u64| limits.refusal(cost).is_none();
-                let fits = |piece: &Piece| request.filling.fits(piece, cost, can_pay);
-                let has_room =
-                    (1..bulk).contains(&request.jobs) && summary.piece.as_ref().is_some_and(fits);
-                if !has_room {
-                    total.requests += 1;
-                    if let Some(tenant) = message.tenant.clone() {
-                        *by_tenant.entry(tenant).or_default() += 1;
-                    }
-                    *request = Request {
-                        place: shown.len(),
-                        ..Request::default()
-                    };
-                    if shown.len() < SHOWN {
-                        shown.push(Vec::new());
-                    }
-                }
-                request.jobs += 1;
-                request.filling.add(summary.piece.as_ref(), cost);
-                if let Some(messages) = shown.get_mut(request.place) {
-                    messages.push(message);
-                }
-            }
+        if let Some(cause) = summary.refusal.or_else(|| limits.refusal(cost)) {
+            refused += 1;
+            first_refused.get_or_insert((job.stamp.row.unwrap_or(1), cause));
+            shown.extend((shown.len() < SHOWN).then(|| vec![message]));
+            return Ok(());
         }
+        jobs += 1;
+        total.cost = total.cost.saturating_add(cost);
+        let piece = summary.piece.as_ref();
+        let route = piece.map(|piece| (message.tenant.clone(), piece.route.clone()));
+        if let Some(request) = unfilled.get_mut(&route)
+            && piece.is_some_and(|piece| request.filling.try_add(piece, cost, capacity))
+        {
+            if let Some(messages) = shown.get_mut(request.place) {
+                messages.push(message);
+            }
+            return Ok(());
+        }
+        total.requests += 1;
+        if let Some(tenant) = message.tenant.clone() {
+            *by_tenant.entry(tenant).or_default() += 1;
+        }
+        unfilled.insert(
+            route,
+            Request {
+                place: shown.len(),
+                filling: Filling::of(piece, cost),
+            },
+        );
+        shown.extend((shown.len() < SHOWN).then(|| vec![message]));
         Ok(())
     })?;
     for (messages, index) in shown.iter().zip(0..) {

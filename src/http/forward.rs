@@ -13,7 +13,7 @@ use super::dial::Route;
 use super::wire::{self, Purpose, Request, Wire};
 use crate::engine::clock::Clock;
 use crate::engine::connection::{Connection, Pool};
-use crate::engine::handler::{Attempt, Handler, Readiness, Reply, Summary};
+use crate::engine::handler::{Attempt, Handler, Held, Readiness, Reply, Summary};
 use crate::http::hosts::Hosts;
 use crate::model::error::Transient;
 use crate::model::fault::Failure;
@@ -40,16 +40,13 @@ impl Forward {
         })
     }
 
-    fn headers(
-        &self,
-        Attempt {
+    fn headers(&self, attempt: &Attempt) -> HeaderMap {
+        let Held {
             message,
             stamp,
             tenant,
-            proxy,
             ..
-        }: &Attempt,
-    ) -> HeaderMap {
+        } = attempt.job();
         let receives = message.receive_count.max(stamp.history.failures + 1);
         let own = [
             ("user-agent", "aws-sqsd/1.1"),
@@ -83,7 +80,8 @@ impl Forward {
         let tenant = tenant
             .as_ref()
             .map(|tenant| ("x-drainer-tenant".into(), tenant.to_string()));
-        let proxy = proxy
+        let proxy = attempt
+            .proxy
             .as_ref()
             .map(|access| ("x-drainer-proxy-url".into(), access.url.clone()));
         own.into_iter()
@@ -156,7 +154,7 @@ impl Handler for Forward {
             method: Method::POST,
             url: self.url.clone(),
             headers: self.headers(attempt),
-            body: Some(attempt.message.body.clone()),
+            body: Some(attempt.job().message.body.clone()),
             purpose: Purpose::Result,
         };
         self.wire

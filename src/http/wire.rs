@@ -231,14 +231,20 @@ impl Wire {
         &self,
         request: Request,
         mut connection: Connection,
-        Attempt { tenant, hop, .. }: &Attempt,
+        attempt: &Attempt,
         secrets: &Secrets,
     ) -> Result<Exchange<'_>, Verdict> {
         let purpose = request.purpose;
         let sent = connection.send(outgoing(request)?).await;
-        let response = sent.map_err(|lost| after_loss(lost, hop, secrets))?;
-        self.read(response, connection, tenant, purpose, secrets)
-            .await
+        let response = sent.map_err(|lost| after_loss(lost, &attempt.hop, secrets))?;
+        self.read(
+            response,
+            connection,
+            &attempt.job().tenant,
+            purpose,
+            secrets,
+        )
+        .await
     }
 
     /// Reads as much of a reply as its meaning and its result need.
@@ -356,7 +362,8 @@ impl Wire {
         connection: Connection,
         attempt: &Attempt,
     ) -> Result<Reply, Verdict> {
-        let Attempt { tenant, hop, .. } = attempt;
+        let tenant = &attempt.job().tenant;
+        let hop = &attempt.hop;
         let (keys, connection) = self.keys(tenant.as_ref(), hop, connection).await?;
         request.headers.extend(keys.headers.clone());
         let exchange = self

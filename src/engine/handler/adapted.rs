@@ -60,10 +60,9 @@ impl<F: Fn(&Message) -> Result<Message, String> + Send + Sync> Handler for Adapt
 
     async fn attempt(&self, attempt: &Attempt, connection: Connection) -> Reply {
         let mut adapted = attempt.clone();
-        let company = adapted.company.iter_mut().map(|(message, _)| message);
-        for message in company.chain([&mut adapted.message]) {
-            match (self.adapt)(message) {
-                Ok(job) => *message = Arc::new(job),
+        for job in &mut adapted.jobs {
+            match (self.adapt)(&job.message) {
+                Ok(message) => Arc::make_mut(job).message = Arc::new(message),
                 Err(cause) => return Verdict::failed(Fault::Hopeless, cause).into(),
             }
         }

@@ -33,27 +33,27 @@ pub struct Job<'a>(&'a Attempt);
 impl<'a> Job<'a> {
     /// The message, as it was sent.
     pub fn body(&self) -> &'a str {
-        &self.0.message.body
+        &self.0.job().message.body
     }
 
     /// The id that its result will have.
     pub fn id(&self) -> &'a str {
-        &self.0.id
+        &self.0.job().id
     }
 
     /// The same through every attempt at this job, and different for every other job.
     pub fn idempotency_key(&self) -> &'a str {
-        self.0.stamp.idempotency_key()
+        self.0.job().stamp.idempotency_key()
     }
 
     /// The batch that it came in, from `--batch` or the attribute `drainer.batch`.
     pub fn batch(&self) -> Option<&'a str> {
-        self.0.stamp.batch.as_deref()
+        self.0.job().stamp.batch.as_deref()
     }
 
     /// The text of one of the message's own attributes, or of its SNS envelope's. It is empty for a binary one.
     pub fn attribute(&self, name: &str) -> Option<&'a str> {
-        let attributes = &self.0.message.attributes;
+        let attributes = &self.0.job().message.attributes;
         attributes
             .iter()
             .find(|attribute| attribute.name == name)
@@ -62,7 +62,7 @@ impl<'a> Job<'a> {
 
     /// The account that it is for, from `--tenant-column`, the attribute `drainer.tenant` or its field `tenant`.
     pub fn tenant(&self) -> Option<&'a str> {
-        self.0.tenant.as_ref().map(Tenant::as_str)
+        self.0.job().tenant.as_ref().map(Tenant::as_str)
     }
 
     /// With `--proxy-to`, the base URL for this attempt's calls to the API.
@@ -72,7 +72,7 @@ impl<'a> Job<'a> {
 
     /// Which attempt this is, from 1.
     pub fn attempt(&self) -> u32 {
-        self.0.stamp.history.attempts + 1
+        self.0.job().stamp.history.attempts + 1
     }
 }
 
@@ -143,15 +143,7 @@ mod tests {
             .map(|(name, text)| Attribute::of_text(name, text.into()));
         let message =
             Message::new("m".into(), "{}".into(), None).with_attributes(attributes.into());
-        let attempt = Attempt {
-            stamp: message.stamp.clone(),
-            message: message.into(),
-            id: "m".into(),
-            tenant: None,
-            hop: Default::default(),
-            proxy: None,
-            company: Vec::new(),
-        };
+        let attempt = Attempt::at(message);
         let job = Job(&attempt);
         assert_eq!(
             [job.batch(), job.attribute("source"), job.attribute("other")],

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process_group, wait
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
-use super::{Attempt, Handler, Output, Reply, Verdict};
+use super::{Attempt, Handler, Held, Output, Reply, Verdict};
 use crate::engine::connection::Connection;
 use crate::engine::event::of_job;
 use crate::model::fault::Fault;
@@ -86,7 +86,7 @@ impl Drop for Stderr<'_> {
             .map(printable)
             .collect::<Vec<_>>()
             .join("\n");
-        let job = self.attempt.about();
+        let job = self.attempt.job().about();
         match self.has_succeeded {
             _ if text.is_empty() => {}
             true => of_job!(info, job, "standard error: {text}"),
@@ -119,14 +119,13 @@ impl Exec {
     }
 
     async fn run(&self, attempt: &Attempt) -> io::Result<Reply> {
-        let Attempt {
+        let Held {
             message,
             id,
             stamp,
             tenant,
-            proxy,
             ..
-        } = attempt;
+        } = attempt.job();
         let mut command = Command::new(&self.program);
         command
             .args(&self.arguments)
@@ -144,7 +143,7 @@ impl Exec {
             Some(tenant) => command.env("DRAINER_JOB_TENANT", tenant.as_str()),
             None => command.env_remove("DRAINER_JOB_TENANT"),
         };
-        if let Some(access) = proxy {
+        if let Some(access) = &attempt.proxy {
             command.env("DRAINER_PROXY_URL", &access.url);
             // A company's HTTP proxy cannot reach this machine's loopback.
             let others = env::var("no_proxy")

@@ -3,6 +3,7 @@
 mod adapted;
 pub mod embed;
 pub mod exec;
+mod held;
 mod output;
 
 use std::sync::Arc;
@@ -16,16 +17,17 @@ use tokio::time::Instant;
 use url::Url;
 
 pub use self::adapted::Adapted;
+pub use self::held::{Bytes, Held};
 pub use self::output::{Output, SMALL};
 use super::connection::{Connection, Pool};
 use super::limiter::Limiter;
 use super::meter::Meter;
-use crate::engine::event::About;
+
 use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault};
 use crate::model::job::Opaque;
 use crate::model::json;
-use crate::model::message::{Message, Stamp, Step};
+use crate::model::message::{Message, Step};
 use crate::model::secrets::Secrets;
 use crate::model::tenant::Tenant;
 use crate::model::time::Time;
@@ -78,24 +80,26 @@ impl Summary {
 /// One permit's worth of work.
 #[derive(Clone, Debug)]
 pub struct Attempt {
-    pub message: Arc<Message>,
-    pub id: String,
-    pub tenant: Option<Tenant>,
-    /// Newer than the message's own.
-    pub stamp: Stamp,
+    /// One, or with `--bulk` several of one tenant.
+    pub jobs: Vec<Arc<Held>>,
     pub hop: Hop,
     /// Set if it makes its own calls.
     pub proxy: Option<Arc<ProxyAccess>>,
-    /// The messages and keys of the other jobs that its request carries.
-    pub company: Vec<(Arc<Message>, String)>,
 }
 
 impl Attempt {
-    pub fn about(&self) -> About<'_> {
-        About {
-            id: Some(&self.id),
-            batch: self.stamp.batch.as_deref(),
-            tenant: self.tenant.as_ref(),
+    pub fn job(&self) -> &Held {
+        &self.jobs[0]
+    }
+
+    #[cfg(test)]
+    pub fn at(message: Message) -> Attempt {
+        let summary = Summary::of_opaque(&message);
+        let job = Held::new(0, message, summary, &Bytes::default(), Time(0));
+        Attempt {
+            jobs: vec![Arc::new(job)],
+            hop: Hop::default(),
+            proxy: None,
         }
     }
 }
@@ -130,7 +134,7 @@ impl Hop {
     }
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub enum Verdict {
     Done,
     Throttled {
@@ -151,7 +155,7 @@ pub enum Verdict {
         cause: String,
     },
     /// The API has taken the request, and has an answer for each of its jobs, in their order.
-    Each(Vec<Answer>),
+    Each(Vec<Reply>),
     /// It has refused the whole request, perhaps for one of its jobs.
     Split,
     /// The trouble is ours, such as a full disk. The worker stops, and the job pays nothing.
@@ -160,14 +164,6 @@ pub enum Verdict {
     Postponed {
         throttled: Option<Cause>,
     },
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Answer {
-    pub verdict: Verdict,
-    pub body: Option<String>,
-    pub truncated: bool,
-    pub redacted: bool,
 }
 
 impl Verdict {

@@ -1,6 +1,7 @@
 //! What came back from an attempt, as its result will show it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -15,6 +16,7 @@ const MANGLED: &str =
 #[derive(Clone, Debug, Default)]
 pub struct Output {
     pub status: Option<u16>,
+    pub took: Duration,
     pub body: Option<String>,
     /// What the API calls a request that did not pass.
     pub request_id: Option<String>,

@@ -565,8 +565,8 @@ impl<P: Pace> Budget<P> {
 
 #[async_trait]
 impl<P: Pace> Limiter for Budget<P> {
-    fn refusal(&self, cost: u64) -> Option<String> {
-        self.settings.refusal(cost)
+    fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     fn expect(&self, demand: Demand) {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use tokio::time::Instant;
 
-use super::Tenants;
+use super::{Settings, Tenants};
 use crate::engine::connection::{Connection, Pool};
 use crate::engine::event::{About, Event};
 use crate::engine::meter::{Blocker, Meter};
@@ -107,8 +107,7 @@ pub enum Clearance {
 
 #[async_trait]
 pub trait Limiter: Send + Sync {
-    /// Why a job of this cost could never be sent.
-    fn refusal(&self, cost: u64) -> Option<String>;
+    fn settings(&self) -> &Settings;
 
     /// What the worker could start, so that no more than that is reserved.
     fn expect(&self, demand: Demand);

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::model::tenant::Tenant;
 use crate::model::time::from_seconds;
+use crate::policy::bulk::Capacity;
 use crate::policy::limits::quota::{Amount, Quota, Unit};
 use crate::policy::limits::rate::{Headroom, Limit, Rate, Spacing};
 use crate::policy::limits::tenant::TenantLimits;
@@ -52,6 +53,16 @@ impl Settings {
 
     pub fn counts_costs(&self) -> bool {
         self.quotas.iter().any(|quota| quota.unit == Unit::Cost)
+    }
+
+    /// Of a request with up to `jobs`, which the quotas must be able to pay for.
+    pub fn capacity(&self, jobs: usize) -> Capacity {
+        let quotas = self.quotas.iter().filter(|quota| quota.unit == Unit::Cost);
+        let cost = quotas
+            .map(|quota| quota.rate.count)
+            .min()
+            .unwrap_or(u64::MAX);
+        Capacity { jobs, cost }
     }
 
     /// Why a job of this cost could never be sent.

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::calls::Calls;
-use super::held::Held;
+use crate::engine::handler::Held;
+
 use super::settings::Notices;
 use crate::engine::fleet::cancelled::Cancelled;
 use crate::engine::store::Document;
@@ -44,12 +45,11 @@ impl Cancellations {
     }
 
     pub fn notice(&mut self, job: &Held) {
-        self.is_concerned |= job.attempt.stamp.batch.is_some() && self.notices.is_some();
+        self.is_concerned |= job.stamp.batch.is_some() && self.notices.is_some();
     }
 
     pub fn covers(&self, job: &Held) -> bool {
-        job.attempt
-            .stamp
+        job.stamp
             .batch
             .as_ref()
             .is_some_and(|batch| self.known.has(batch))

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::held::{Departure, Ended, Held};
 use super::lane::Lane;
 use super::leases::LONGEST_LEASE;
-use crate::engine::handler::Attempt;
+use super::onward::{Departure, Ended};
+use super::request::Request;
+use crate::engine::handler::Held;
 use crate::engine::queue::Queue;
 use crate::model::time::Time;
 use crate::policy::sizing::keeping::{self, Occasion};
@@ -38,48 +39,50 @@ impl Departures {
         self.longest_hold.is_some()
     }
 
-    pub fn goes_back(&self, job: &Held, occasion: Occasion, now: Time) -> bool {
-        let Attempt { message, stamp, .. } = &*job.attempt;
+    pub fn goes_back(&self, request: &Request, occasion: Occasion, now: Time) -> bool {
         // A message may have no room for our stamp. Going back, it would lose its attempts or be submitted again.
-        let has_progress = || {
+        let has_progress = |Held { message, stamp, .. }: &Held| {
             stamp.next != message.stamp.next
                 || stamp.history.attempts > message.stamp.history.attempts
         };
-        let can_store = || !has_progress() || self.can_stamp(job);
+        let can_store = || {
+            request
+                .jobs()
+                .iter()
+                .all(|job| !has_progress(job) || self.can_stamp(job))
+        };
         let facts = keeping::Job {
-            bytes: message.body.len().max(job.company.filling.bytes),
-            received_at: job.received_at,
-            ready_at: job.ready_at,
-            paged_at: job.paged_at,
+            bytes: request.bytes(),
+            received_at: request.first().received_at,
+            ready_at: request.ready_at,
+            paged_at: request.paged_at,
         };
         keeping::goes_back(facts, occasion, self.longest_hold, can_store, now)
     }
 
     pub fn can_stamp(&self, job: &Held) -> bool {
-        job.members().all(|job| {
-            self.queue
-                .can_store(&job.attempt.message, &job.attempt.stamp)
-        })
+        self.queue.can_store(&job.message, &job.stamp)
     }
 
-    /// It can be received again from `due`.
-    pub fn give_back(&mut self, lane: &mut Lane, job: Held, due: Time) {
-        for job in job.disband() {
-            lane.away += usize::from(job.has_been_put_off());
+    /// Its jobs can be received again from `due`.
+    pub fn give_back(&mut self, lane: &mut Lane, request: Request, due: Time) {
+        for job in request.into_jobs() {
+            lane.away += usize::from(job.has_been_deferred());
             self.waiting.push_back(Departure::Returned { job, due });
         }
     }
 
     /// Each can be received again as soon as it was ready.
-    pub fn give_all_back(&mut self, lane: &mut Lane, jobs: Vec<Held>) {
-        for job in jobs {
-            let due = job.ready_at;
-            self.give_back(lane, job, due);
+    pub fn give_all_back(&mut self, lane: &mut Lane, requests: Vec<Request>) {
+        for request in requests {
+            let due = request.ready_at;
+            self.give_back(lane, request, due);
         }
     }
 
-    pub fn end_unsent(&mut self, job: Held, error: String) {
-        let ended = |job| Departure::Ended(Ended::unsent(job, error.clone()));
-        self.waiting.extend(job.disband().map(ended));
+    pub fn end_unsent(&mut self, request: Request, error: &str) {
+        let ended = |job| Departure::Ended(Ended::unsent(job, error.into()));
+        self.waiting
+            .extend(request.into_jobs().into_iter().map(ended));
     }
 }

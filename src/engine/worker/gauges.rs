@@ -33,13 +33,13 @@ impl Worker {
             oldest_running: self.sender.oldest_sent_at(),
             carried: self.sender.jobs() - self.sender.slots().busy,
             bulk: self.settings.bulk,
-            ready: total.census.ready,
-            deferred: total.census.deferred + self.judging.jobs(),
+            ready: total.unsent().jobs,
+            deferred: total.deferred.jobs + self.judging.jobs(),
             held: self.jobs(),
             blocker: outlook.blocker.max(outage).max(plumbing),
             doubt_ends: judge
                 .doubt_ends(now)
-                .filter(|_| outage.is_some() || total.promising == 0),
+                .filter(|_| outage.is_some() || total.sendable.fresh == 0),
             limit_per_second: outlook.limit.per_second(),
             ceiling: outlook.ceiling,
             quota_returns: outlook.quota_returns,
@@ -72,8 +72,8 @@ impl Worker {
                 last: last
                     .filter(|(_, ends)| *ends > now)
                     .max_by_key(|(_, ends)| *ends),
-                are_the_limit: total.promising < keep
-                    && (total.received > total.promising
+                are_the_limit: total.sendable.fresh < keep
+                    && (total.fresh.requests > total.sendable.fresh
                         || last_placed.as_ref().is_some_and(|(_, ends)| *ends > now)),
             });
         }

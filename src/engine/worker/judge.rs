@@ -1,15 +1,17 @@
 //! Stage 4: a reply ends its job, or sends it round again. A failure waits until it is known whose it is.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
-use super::held::{Departure, Ended, Held, Makings, Onward};
-use super::send::{Answered, Dispatch};
+use super::onward::{Departure, Ended, Onward};
+use super::request::Request;
+use super::send::{Answered, Running};
 use super::settings::{Parts, Settings};
 use crate::engine::event::Event;
-use crate::engine::handler::{Answer, Hop, Output, Reply, Verdict};
+use crate::engine::handler::{Hop, Output, Reply, Verdict};
 use crate::engine::limiter::{Permit, Signal};
 use crate::engine::meter::Meter;
 use crate::model::cause::Cause;
@@ -32,25 +34,19 @@ const EXPLAINS_AFTER: Duration = secs(20);
 const EXPLAINS_EVERY: Duration = secs(300);
 const REVIEWS_APART: Duration = ms(20);
 
-/// A job whose failure awaits a ruling.
+/// A request whose failure awaits a ruling.
 pub struct Failed {
-    job: Held,
+    request: Request,
     cause: Cause,
-    /// How long the API asked this job to wait.
+    /// How long the API asked this request to wait.
     advice: Option<Duration>,
     output: Output,
-    took: Duration,
-}
-
-/// What is known of one request, whatever its verdict.
-struct Heard {
-    ticket: Ticket,
-    output: Output,
-    took: Duration,
 }
 
 pub struct Judging {
     judge: Judge<Failed>,
+    /// The jobs of the requests that the judge has.
+    unruled: usize,
     meter: Meter,
     backoff: Backoff,
     max_outage: Duration,
@@ -77,6 +73,7 @@ impl Judging {
         };
         Judging {
             judge: Judge::new(settings, parts.meter.clock.now()),
+            unruled: 0,
             meter: parts.meter.clone(),
             backoff,
             max_outage,
@@ -91,51 +88,44 @@ impl Judging {
     }
 
     pub fn jobs(&self) -> usize {
-        self.judge.cases() + self.onward.len()
+        self.unruled + self.onward.len()
     }
 
-    pub fn sent(&mut self, job: &mut Held, now: Time) -> Ticket {
-        let is_drawn = std::mem::take(&mut job.is_drawn);
-        self.judge.sent(job.owner(), job.history(), is_drawn, now)
+    pub fn sent(&mut self, request: &mut Request, now: Time) -> Ticket {
+        let is_drawn = std::mem::take(&mut request.is_drawn);
+        self.judge
+            .sent(request.owner(), &request.history(), is_drawn, now)
     }
 
-    /// For a job that had its turn, and could not be sent.
-    pub fn barred(&mut self, mut job: Held, failure: Failure, now: Time) {
-        let ticket = self.sent(&mut job, now);
+    /// For a request that had its turn, and could not be sent.
+    pub fn barred(&mut self, mut request: Request, failure: Failure, now: Time) {
+        let ticket = self.sent(&mut request, now);
         if failure.fault == Fault::Unavailable {
             self.meter.emit(Event::Answered { status: None });
         }
-        let heard = Heard {
-            ticket,
-            output: Output::default(),
-            took: Duration::ZERO,
-        };
-        self.fail(job, failure, None, heard, now);
+        self.fail(request, failure, None, Output::default(), ticket, now);
     }
 
-    pub fn take(&mut self, Answered { dispatch, reply }: Answered, now: Time) -> Result<()> {
-        let Dispatch {
-            job,
+    pub fn take(&mut self, Answered { running, mut reply }: Answered, now: Time) -> Result<()> {
+        let Running {
+            request,
             mut ticket,
             permit,
-        } = dispatch;
-        let took = now - ticket.sent_at;
+        } = running;
+        reply.output.took = now - ticket.sent_at;
         ticket.sent_at = reply.last_call_at.unwrap_or(ticket.sent_at);
-        self.count(&reply, &permit, took);
+        self.count(&reply, &permit);
         if !reply.verdict.is_throttle() {
             permit.answered(Signal::Admitted { rest: reply.rest });
-            self.take_evidence(&reply.verdict, &ticket, job.history(), now);
+            self.take_evidence(&reply.verdict, &ticket, &request.history(), now);
         }
-        let heard = Heard {
-            ticket,
-            output: reply.output,
-            took,
-        };
-        self.move_on(job, reply.verdict, heard, &permit, now)
+        self.move_on(request, reply, ticket, &permit, now)
     }
 
-    fn count(&self, reply: &Reply, permit: &Permit, took: Duration) {
-        self.meter.emit(Event::Replied { took });
+    fn count(&self, reply: &Reply, permit: &Permit) {
+        self.meter.emit(Event::Replied {
+            took: reply.output.took,
+        });
         let status = reply.output.status;
         let is_unanswered = match &reply.verdict {
             Verdict::Failed(failure) => failure.was_sent && failure.fault.may_be_an_outage(),
@@ -165,148 +155,137 @@ impl Judging {
 
     fn move_on(
         &mut self,
-        mut job: Held,
-        verdict: Verdict,
-        heard: Heard,
+        mut request: Request,
+        Reply {
+            verdict, output, ..
+        }: Reply,
+        ticket: Ticket,
         permit: &Permit,
         now: Time,
     ) -> Result<()> {
         match verdict {
-            Verdict::Done => self.end(job, None, heard.output, heard.took),
-            Verdict::Failed(failure) => self.fail(job, failure, None, heard, now),
+            Verdict::Done => self.end(request, None, output),
+            Verdict::Failed(failure) => self.fail(request, failure, None, output, ticket, now),
             Verdict::Throttled { advice, cause } => {
-                self.throttle(job, advice, &cause, heard, permit, now)
+                let mut history = request.history();
+                let throttle = self
+                    .judge
+                    .throttled(&ticket, &mut history, advice, &cause, now);
+                request.set_history(history);
+                let job = request.first().about();
+                let onward = match throttle {
+                    Throttle::GoesFirst => Onward::AtOnce,
+                    Throttle::GoesAhead => Onward::Ahead,
+                    Throttle::GoesSecond => Onward::Second,
+                    Throttle::Own => {
+                        self.meter.emit(Event::Throttled {
+                            job,
+                            cause: &cause,
+                            pause: None,
+                        });
+                        self.fail(
+                            request,
+                            Failure::of_own_throttle(&cause),
+                            advice,
+                            output,
+                            ticket,
+                            now,
+                        );
+                        return Ok(());
+                    }
+                };
+                permit.answered(Signal::Throttled {
+                    advice,
+                    cause: &cause,
+                    job,
+                });
+                request.note(output.as_try(&cause.text, now));
+                self.onward.push_back(onward(request));
             }
             Verdict::Each(answers) => {
-                if let Some((throttled, verdict)) = self.take_each(job, answers, &heard, now) {
-                    return self.move_on(throttled, verdict, heard, permit, now);
-                }
-            }
-            Verdict::Split => {
-                job.edit().hop = Hop::default();
-                let half = job.size() / 2;
-                let mut jobs = job.disband();
-                let halves = [Held::band(jobs.by_ref().take(half)), Held::band(jobs)];
-                self.onward
-                    .extend(halves.into_iter().flatten().map(Onward::AtOnce));
-            }
-            Verdict::Again(hop) => {
-                if hop.has_new_keys != job.attempt.hop.has_new_keys && heard.output.status.is_some()
+                if let Some((throttled, verdict)) =
+                    self.take_each(request, answers, output.took, &ticket, now)
                 {
-                    let cause = "the credentials were refused, and have been renewed";
-                    job.note(heard.output.as_try(cause, now));
+                    return self.move_on(
+                        throttled,
+                        Reply {
+                            output,
+                            ..verdict.into()
+                        },
+                        ticket,
+                        permit,
+                        now,
+                    );
                 }
-                job.edit().hop = hop;
+            }
+            Verdict::Split => self.onward.extend(request.halves().map(Onward::AtOnce)),
+            Verdict::Again(hop) => {
+                if hop.has_new_keys != request.hop.has_new_keys && output.status.is_some() {
+                    let cause = "the credentials were refused, and have been renewed";
+                    request.note(output.as_try(cause, now));
+                }
+                request.hop = hop;
                 // A control or a probe stays one until it has its answer.
-                job.is_drawn = heard.ticket.is_drawn;
-                self.onward.push_back(Onward::AtOnce(job));
+                request.is_drawn = ticket.is_drawn;
+                self.onward.push_back(Onward::AtOnce(request));
             }
             Verdict::Broken(cause) => {
-                self.onward.push_back(Onward::AtOnce(job));
+                self.onward.push_back(Onward::AtOnce(request));
                 return Err(anyhow!("{cause}"));
             }
             Verdict::Postponed { .. } => {
                 let due = now + secs(1);
-                self.onward.push_back(Onward::Retry { job, due });
+                self.onward.push_back(Onward::Retry { request, due });
             }
             Verdict::DeadEnd { step, cause } => {
-                self.step_on(&mut job, step, heard);
-                let ended = Departure::Ended(Ended::unsent(job, cause));
-                self.onward.push_back(Onward::Leaves(ended));
+                self.step_on(&mut request, step, output);
+                self.end(request, Some(cause), Output::default());
             }
             Verdict::Next { step, after } => {
-                let is_page = heard.output.page.is_some();
-                let is_new = job.attempt.stamp.next.as_ref() != Some(&step);
+                let is_page = output.page.is_some();
+                let is_new = request.first().stamp.next.as_ref() != Some(&step);
                 let due = now + after;
-                self.step_on(&mut job, Some(step), heard);
+                self.step_on(&mut request, Some(step), output);
                 self.onward.push_back(match (is_page, is_new) {
-                    (true, _) => Onward::NextPage(job),
-                    (false, true) => Onward::NewStep { job, due },
-                    (false, false) => Onward::Retry { job, due },
+                    (true, _) => Onward::NextPage(request),
+                    (false, true) => Onward::NewStep { request, due },
+                    (false, false) => Onward::Retry { request, due },
                 });
             }
         }
         Ok(())
     }
 
-    fn throttle(
-        &mut self,
-        mut job: Held,
-        advice: Option<Duration>,
-        cause: &Cause,
-        heard: Heard,
-        permit: &Permit,
-        now: Time,
-    ) {
-        let history = &mut job.edit().stamp.history;
-        let onward = match self
-            .judge
-            .throttled(&heard.ticket, history, advice, cause, now)
-        {
-            Throttle::GoesFirst => Onward::AtOnce,
-            Throttle::GoesAhead => Onward::Ahead,
-            Throttle::GoesSecond => Onward::Second,
-            Throttle::Own => {
-                self.meter.emit(Event::Throttled {
-                    job: job.attempt.about(),
-                    cause,
-                    pause: None,
-                });
-                return self.fail(job, Failure::of_own_throttle(cause), advice, heard, now);
-            }
-        };
-        permit.answered(Signal::Throttled {
-            advice,
-            cause,
-            job: job.attempt.about(),
-        });
-        job.note(heard.output.as_try(&cause.text, now));
-        self.onward.push_back(onward(job));
-    }
-
-    /// Ends each job or rules on it, by its own answer. Returns those that were throttled, as the request's verdict.
+    /// Ends each job or rules on it, by its own answer. Returns a request of those that were throttled, and its verdict.
     fn take_each(
         &mut self,
-        job: Held,
-        answers: Vec<Answer>,
-        heard: &Heard,
+        request: Request,
+        answers: Vec<Reply>,
+        took: Duration,
+        ticket: &Ticket,
         now: Time,
-    ) -> Option<(Held, Verdict)> {
-        assert_eq!(job.size(), answers.len(), "each job has one answer");
-        let took = heard.took;
+    ) -> Option<(Request, Verdict)> {
+        assert_eq!(request.size(), answers.len(), "each job has one answer");
         let mut throttled = Vec::new();
         let mut throttle = None;
-        for (
-            mut job,
-            Answer {
-                verdict,
-                body,
-                truncated,
-                redacted,
-            },
-        ) in job.disband().zip(answers)
-        {
+        for (job, answer) in request.into_jobs().into_iter().zip(answers) {
             let output = Output {
-                body,
-                truncated,
-                redacted,
-                ..heard.output.clone()
+                took,
+                ..answer.output
             };
-            job.edit().hop = Hop::default();
-            match verdict {
-                Verdict::Done => self.end(job, None, output, took),
+            match answer.verdict {
+                Verdict::Done => self.end(Request::new(job, now), None, output),
                 Verdict::Failed(failure) => {
-                    job.company.has_room = true;
-                    let history = *job.history();
+                    let history = job.stamp.history;
                     let failed = Failed {
-                        job,
+                        request: Request::new(job, now),
                         cause: failure.cause.clone(),
                         advice: None,
                         output,
-                        took,
                     };
+                    self.unruled += 1;
                     self.judge
-                        .failed_alone(heard.ticket.clone(), failure, history, failed, now);
+                        .failed_alone(ticket.clone(), failure, history, failed, now);
                 }
                 verdict => {
                     throttled.push(job);
@@ -314,91 +293,81 @@ impl Judging {
                 }
             }
         }
-        Held::band(throttled).zip(throttle)
+        Request::of_part(throttled, now).zip(throttle)
     }
 
-    fn end(&mut self, mut job: Held, error: Option<String>, output: Output, took: Duration) {
-        job.edit().stamp.history.attempts += u32::from(error.is_none());
-        let outputs = std::iter::repeat_n((error, output), job.size());
-        let ended = job
-            .disband()
-            .zip(outputs)
-            .map(|(job, (error, output))| Ended {
-                job,
-                error,
-                output,
-                took,
-            });
-        self.onward
-            .extend(ended.map(Departure::Ended).map(Onward::Leaves));
+    fn end(&mut self, mut request: Request, error: Option<String>, output: Output) {
+        let attempt = u32::from(error.is_none());
+        request
+            .stamps()
+            .for_each(|stamp| stamp.history.attempts += attempt);
+        let outputs = std::iter::repeat_n((error, output), request.size());
+        for (job, (error, output)) in request.into_jobs().into_iter().zip(outputs) {
+            let ended = Departure::Ended(Ended { job, error, output });
+            self.onward.push_back(Onward::Departs(ended));
+        }
     }
 
     fn fail(
         &mut self,
-        mut job: Held,
+        mut request: Request,
         failure: Failure,
         advice: Option<Duration>,
-        heard: Heard,
+        mut output: Output,
+        ticket: Ticket,
         now: Time,
     ) {
-        let Heard {
-            ticket,
-            mut output,
-            took,
-        } = heard;
-        let hop = &mut job.edit().hop;
-        *hop = Hop {
+        let hop = &request.hop;
+        request.hop = Hop {
             was_lost_twice: output.status.is_none()
                 && (hop.stale_at.is_some() || hop.was_lost_twice),
             ..Hop::default()
         };
-        if job.size() > 1 || !matches!(failure.fault, Fault::Rejected | Fault::Hopeless) {
+        if request.size() > 1 || !matches!(failure.fault, Fault::Rejected | Fault::Hopeless) {
             output.shrink();
         }
         let body = output.body.as_deref().unwrap_or_default();
         let said = failure.cause.reworded(|text| with_reply(text, body));
-        let is_shared_key = (job.owner().is_none() && failure.fault == Fault::Unauthorized)
+        let is_shared_key = (request.owner().is_none() && failure.fault == Fault::Unauthorized)
             || self.judge.scopes().api().trouble() == Some(Trouble::Credentials);
         if failure.fault.is_denial() && is_shared_key {
             self.meter.emit(Event::CredentialsRefused);
         }
-        let history = *job.history();
+        let history = request.history();
+        self.unruled += request.size();
         let failed = Failed {
-            job,
+            request,
             cause: failure.cause.clone(),
             advice,
             output,
-            took,
         };
         self.judge
             .failed(ticket, failure, &said, history, failed, now);
     }
 
-    /// Moves the job on to `step`, if there is one, and sends `output` to be stored if it is a page.
-    fn step_on(&mut self, job: &mut Held, step: Option<Step>, heard: Heard) {
-        let Heard { output, took, .. } = heard;
-        let makings = output.page.is_some().then(|| {
-            let mut attempt = (*job.attempt).clone();
-            attempt.stamp.history.attempts += 1;
-            Makings {
-                attempt,
-                url: job.url.clone(),
-                meta: job.meta.clone(),
+    /// Moves the request on to `step`, if there is one, and sends `output` to be stored if it is a page.
+    fn step_on(&mut self, request: &mut Request, step: Option<Step>, output: Output) {
+        let page = output.page.map(|_| {
+            let mut job = request.first().clone();
+            job.stamp.history.attempts += 1;
+            Ended {
+                job: Arc::new(job),
+                error: None,
                 output,
-                took,
             }
         });
-        let attempt = job.edit();
-        attempt.hop = Hop::default();
-        // Each step has its own attempts, or a long job would die of scattered failures.
-        attempt.stamp.history = History::default();
-        attempt.stamp.tries = Tries::default();
-        attempt.stamp.next = step.or(attempt.stamp.next.take());
-        let paged = makings.map(|makings| Departure::Paged {
-            makings: Box::new(makings),
-            next: Box::new(attempt.stamp.clone()),
+        request.hop = Hop::default();
+        for stamp in request.stamps() {
+            // Each step has its own attempts, or a long job would die of scattered failures.
+            stamp.history = History::default();
+            stamp.tries = Tries::default();
+            stamp.next = step.clone().or(stamp.next.take());
+        }
+        let paged = page.map(|page| Departure::Paged {
+            page,
+            next: Box::new(request.first().stamp.clone()),
         });
-        self.onward.extend(paged.map(Onward::Leaves));
+        self.onward.extend(paged.map(Onward::Departs));
     }
 
     /// Returns when to be called again.
@@ -438,18 +407,18 @@ impl Judging {
         now: Time,
     ) {
         let Failed {
-            mut job,
+            mut request,
             cause,
             advice,
             output,
-            took,
         } = failed;
-        job.edit().stamp.history = history;
-        let denial = self.judge.death_by_denial(job.owner(), now);
+        self.unruled -= request.size();
+        request.set_history(history);
+        let denial = self.judge.death_by_denial(request.owner(), now);
         if denial.is_some() || ruling == Ruling::Dead {
-            return self.end(job, denial.or(Some(cause.text)), output, took);
+            return self.end(request, denial.or(Some(cause.text)), output);
         }
-        job.note(output.as_try(&cause.text, history.failed_at.unwrap_or(now)));
+        request.note(output.as_try(&cause.text, history.failed_at.unwrap_or(now)));
         let mut backoff = self.backoff;
         if ruling == Ruling::Free {
             self.explain(&history, &cause, now);
@@ -459,13 +428,13 @@ impl Judging {
             .after(history.failures, fastrand::f64())
             .max(advice.unwrap_or_default());
         self.meter.emit(Event::Retrying {
-            job: job.attempt.about(),
+            job: request.first().about(),
             attempt: history.failures,
             cause: &cause,
             after,
         });
         self.onward.push_back(Onward::Retry {
-            job,
+            request,
             due: history.failed_at.unwrap_or(now) + after,
         });
     }

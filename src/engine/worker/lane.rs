@@ -1,10 +1,9 @@
-//! One tenant's jobs, or those with none. They wait together, because one pause and one breaker stop them all.
+//! One tenant's requests, or those with none. They wait together, because one pause and one circuit breaker stop them all.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::held::Held;
-use super::ready::ReadyJobs;
+use super::request::Request;
+use super::requests::{Counts, Delayed, Requests};
 use crate::model::fault::Failure;
 use crate::model::time::Time;
 use crate::policy::failures::draw::{Candidate, Draw};
@@ -13,20 +12,20 @@ use crate::policy::limits::tenant::Holdup;
 
 #[derive(Default)]
 pub struct Lane {
-    /// Put first on purpose. They take no turn from the jobs behind them.
-    pub ahead: ReadyJobs,
+    /// Put first on purpose. They take no turn from the requests behind them.
+    pub ahead: Requests,
     /// These two take turns, so that no number of retries can keep new jobs waiting.
-    pub received: ReadyJobs,
-    pub retries: ReadyJobs,
+    pub received: Requests,
+    pub retries: Requests,
     is_retrys_turn: bool,
-    /// Jobs that wait for company, oldest first.
-    pub gathering: ReadyJobs,
-    /// By when their retry is due.
-    waiting: BTreeMap<(Time, u64), Held>,
-    /// Jobs that go back to the queue, as soon as they have places in their tenant's timetable.
-    pub surplus: Vec<Held>,
+    /// Bulk requests that wait for more jobs, oldest first.
+    pub gathering: Requests,
+    /// Retries that are not yet due.
+    pub waiting: Delayed,
+    /// They go back to the queue, as soon as they have places in their tenant's timetable.
+    pub surplus: Requests,
     pub placed_at: Time,
-    /// About how many have gone back, and not returned.
+    /// About how many jobs have gone back, and not returned.
     pub away: usize,
     /// How many sends its tenant's limit was last asked for.
     pub asked: usize,
@@ -38,54 +37,39 @@ pub struct Lane {
     pub last_sent_at: Time,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Census {
-    pub ready: usize,
-    pub deferred: usize,
-    /// The jobs in companies that have room, and how many of those companies may be sent as they are.
-    pub in_unfilled: usize,
-    pub unfilled: usize,
+#[derive(Clone, Copy)]
+enum Source {
+    Ahead,
+    Received,
+    Retries,
 }
 
 impl Lane {
-    pub fn ready(&self) -> usize {
-        self.ahead.len() + self.received.len() + self.retries.len()
+    fn sources(&self) -> [&Requests; 3] {
+        [&self.ahead, &self.received, &self.retries]
     }
 
-    pub fn waiting(&self) -> usize {
-        self.waiting.len()
+    /// What waits only for its turn.
+    pub fn ready(&self) -> Counts {
+        self.fresh() + self.retries.counts()
+    }
+
+    /// The part of that which is no retry.
+    pub fn fresh(&self) -> Counts {
+        self.ahead.counts() + self.received.counts()
+    }
+
+    pub fn deferred(&self) -> Counts {
+        self.waiting.counts() + self.surplus.counts()
+    }
+
+    /// The requests that wait for a retry, due or not.
+    pub fn going_round(&self) -> usize {
+        self.waiting.counts().requests + self.retries.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.ready() + self.gathering.len() + self.waiting() + self.surplus.len() + self.open == 0
-    }
-
-    /// In jobs, where all else counts a company as one.
-    pub fn census(&self, is_bulk: bool) -> Census {
-        if !is_bulk {
-            return Census {
-                ready: self.ready(),
-                deferred: self.waiting() + self.surplus.len(),
-                ..Census::default()
-            };
-        }
-        let ready = || {
-            [&self.gathering, &self.ahead, &self.received, &self.retries]
-                .into_iter()
-                .flat_map(ReadyJobs::iter)
-        };
-        let has_room = |job: &&Held| job.company.has_room;
-        Census {
-            ready: ready().map(Held::size).sum(),
-            deferred: self
-                .waiting
-                .values()
-                .chain(&self.surplus)
-                .map(Held::size)
-                .sum(),
-            in_unfilled: ready().filter(has_room).map(Held::size).sum(),
-            unfilled: self.received.iter().filter(has_room).count(),
-        }
+        (self.ready() + self.deferred()).requests + self.gathering.len() + self.open == 0
     }
 
     pub fn answered(&mut self, took: Duration) {
@@ -96,132 +80,121 @@ impl Lane {
         );
     }
 
-    /// Another job goes first.
-    pub fn send_second(&mut self, job: Held, now: Time) {
-        self.retries.push_back(job, now);
+    /// Another request goes first.
+    pub fn send_second(&mut self, request: Request) {
+        self.retries.push_back(request);
         self.is_retrys_turn = false;
     }
 
-    pub fn wait(&mut self, mut job: Held, due: Time) {
-        job.ready_at = due;
-        self.waiting.insert((due, job.number), job);
-    }
-
-    /// Returns those that are free to find new company.
-    pub fn ready_due_retries(&mut self, now: Time) -> Vec<Held> {
-        let mut free = Vec::new();
-        while let Some(entry) = self
-            .waiting
-            .first_entry()
-            .filter(|entry| entry.key().0 <= now)
-        {
-            match entry.remove() {
-                job if job.company.has_room => free.push(job),
-                job => self.retries.push_back(job, now),
-            }
-        }
-        free
-    }
-
-    pub fn next_retry(&self) -> Time {
-        self.waiting
-            .keys()
-            .next()
-            .map_or(Time::NEVER, |(due, _)| *due)
-    }
-
-    /// The number of the ready job that `draw` likes best, after its rank.
+    /// The number of the ready request that `draw` likes best, after its rank.
     pub fn best(&self, draw: Draw, is_failing: bool) -> Option<(impl Ord + use<>, u64)> {
-        let ranked = |job: &Held| {
+        let ranked = |request: &Request| {
+            let job = request.first();
             let candidate = Candidate {
                 has_failing_tenant: is_failing,
-                is_untried: job.history().failures == 0 && job.attempt.hop.stale_at.is_none(),
-                is_urgent: job.is_urgent(),
-                row: job.attempt.stamp.row.unwrap_or(0),
+                is_untried: job.stamp.history.failures == 0 && request.hop.stale_at.is_none(),
+                is_urgent: request.is_urgent(),
+                row: job.stamp.row.unwrap_or(0),
                 number: job.number,
             };
             (draw.rank(candidate, fastrand::u64(..)), job.number)
         };
-        [&self.ahead, &self.received, &self.retries]
+        self.sources()
             .into_iter()
-            .flat_map(ReadyJobs::iter)
+            .flat_map(Requests::iter)
             .map(ranked)
             .max()
     }
 
-    /// Puts the job with this number first, as a control or a probe.
+    /// Puts the request with this number first, as a control or a probe.
     pub fn draw(&mut self, number: u64) {
-        if let Some(mut job) = self.take_ready_past(0, |job| job.number == number).pop() {
-            job.is_drawn = true;
-            self.ahead.push_front(job);
+        let is_it = |request: &Request| request.first().number == number;
+        if let Some(mut request) = self.take_ready_past(0, is_it).pop() {
+            request.is_drawn = true;
+            self.ahead.push_front(request);
         }
     }
 
     pub fn has_drawn(&self) -> bool {
-        self.next().is_some_and(|job| job.is_drawn)
+        self.next().is_some_and(|request| request.is_drawn)
     }
 
-    /// Among `ahead`, `received` and `retries`, where the next job is. No urgent job goes behind a usual one.
-    fn next_source(&self) -> usize {
-        if self.ahead.len() + self.retries.len() == 0 {
-            return 1;
+    /// No urgent request goes behind a usual one. In a tie, the last of these sources wins.
+    fn next_with_source(&self) -> Option<(&Request, Source)> {
+        let sources = [
+            (&self.retries, Source::Retries, self.is_retrys_turn),
+            (&self.received, Source::Received, !self.is_retrys_turn),
+            (&self.ahead, Source::Ahead, true),
+        ];
+        let firsts = sources
+            .into_iter()
+            .filter_map(|(requests, source, has_turn)| {
+                Some((requests.iter().next()?, source, has_turn))
+            });
+        let best = firsts
+            .max_by_key(|(first, _, has_turn)| (first.is_drawn, first.is_urgent(), *has_turn));
+        best.map(|(first, source, _)| (first, source))
+    }
+
+    pub fn next(&self) -> Option<&Request> {
+        Some(self.next_with_source()?.0)
+    }
+
+    pub fn take_next_if(&mut self, is_wanted: impl FnOnce(&Request) -> bool) -> Option<Request> {
+        let (_, source) = self
+            .next_with_source()
+            .filter(|(next, _)| is_wanted(next))?;
+        match source {
+            Source::Ahead => self.ahead.take(0),
+            Source::Received => {
+                self.is_retrys_turn = true;
+                self.received.take(0)
+            }
+            Source::Retries => {
+                self.is_retrys_turn = false;
+                self.retries.take(0)
+            }
         }
-        let has_its_turn = [true, !self.is_retrys_turn, self.is_retrys_turn];
-        let firsts = [&self.ahead, &self.received, &self.retries].map(|jobs| jobs.iter().next());
-        let rank = |index: &usize| {
-            firsts[*index].map(|job| (job.is_drawn, job.is_urgent(), has_its_turn[*index]))
-        };
-        (0..firsts.len()).rev().max_by_key(rank).unwrap_or(0)
     }
 
-    pub fn next(&self) -> Option<&Held> {
-        [&self.ahead, &self.received, &self.retries][self.next_source()]
-            .iter()
-            .next()
-    }
-
-    pub fn take_next_if(&mut self, is_wanted: impl FnOnce(&Held) -> bool) -> Option<Held> {
-        self.next().filter(|job| is_wanted(job))?;
-        let source = self.next_source();
-        self.is_retrys_turn = [self.is_retrys_turn, true, false][source];
-        [&mut self.ahead, &mut self.received, &mut self.retries][source].take(0)
-    }
-
-    /// The jobs that wait only for a slot and a permit, if `most` may be sent.
+    /// The requests that wait only for a slot and a permit, if `most` may be sent.
     pub fn demand(&self, slots: Slots, most: usize) -> Demand {
         let Some(next) = self.next().filter(|_| most > 0) else {
             return Demand::none(slots);
         };
-        let costs = [&self.ahead, &self.received, &self.retries].map(ReadyJobs::cost);
+        let costs = self.sources().map(Requests::cost);
         let total_cost = if most == 1 {
             next.cost()
         } else {
             costs.into_iter().fold(0, u64::saturating_add)
         };
         Demand {
-            jobs: self.ready().min(most),
+            jobs: self.ready().requests.min(most),
             next_cost: next.cost(),
             total_cost,
             slots,
         }
     }
 
-    /// The ready jobs that are wanted, among all but the first `kept` of each kind.
-    pub fn take_ready_past(&mut self, kept: usize, is_wanted: impl Fn(&Held) -> bool) -> Vec<Held> {
-        let kinds = [&mut self.ahead, &mut self.received, &mut self.retries];
-        kinds
+    /// The ready requests that are wanted, among all but the first `kept` of each source.
+    pub fn take_ready_past(
+        &mut self,
+        kept: usize,
+        is_wanted: impl Fn(&Request) -> bool,
+    ) -> Vec<Request> {
+        let sources = [&mut self.ahead, &mut self.received, &mut self.retries];
+        sources
             .into_iter()
-            .flat_map(|jobs| jobs.take_past(kept, &is_wanted))
+            .flat_map(|requests| requests.take_past(kept, &is_wanted))
             .collect()
     }
 
-    /// Every job that is ready or waiting, if it is wanted.
-    pub fn take_all(&mut self, is_wanted: impl Fn(&Held) -> bool) -> Vec<Held> {
-        let waiting = self.waiting.extract_if(.., |_, job| is_wanted(job));
-        let mut jobs: Vec<_> = waiting.map(|(_, job)| job).collect();
-        jobs.extend(self.surplus.extract_if(.., |job| is_wanted(job)));
-        jobs.extend(self.gathering.take_past(0, &is_wanted));
-        jobs.extend(self.take_ready_past(0, is_wanted));
-        jobs
+    /// Every request that is not running, if it is wanted.
+    pub fn take_all(&mut self, is_wanted: impl Fn(&Request) -> bool) -> Vec<Request> {
+        let mut requests = self.waiting.take_by(Time::NEVER, &is_wanted);
+        requests.extend(self.surplus.take_past(0, &is_wanted));
+        requests.extend(self.gathering.take_past(0, &is_wanted));
+        requests.extend(self.take_ready_past(0, is_wanted));
+        requests
     }
 }

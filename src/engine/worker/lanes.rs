@@ -2,62 +2,73 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::lane::{Census, Lane};
+use derive_more::{Add, Sub};
+
+use super::lane::Lane;
+use super::requests::Counts;
 use crate::model::tenant::Owner;
 use crate::model::time::Time;
 
-/// What a lane holds, or all of them do. A company counts as one job, except in `census` and `hopeless`.
-#[derive(Clone, Copy, Default)]
+/// What a lane holds, or all of them do. A plain number counts requests, unless it says otherwise.
+#[derive(Clone, Copy, Default, Add, Sub)]
 pub struct Load {
-    pub census: Census,
-    pub ready: usize,
-    /// Waiting for a retry or a place.
-    pub deferred: usize,
+    pub ready: Counts,
+    pub fresh: Counts,
+    pub gathering: Counts,
+    pub deferred: Counts,
     pub going_round: usize,
-    /// New jobs, and those of them that could start within about a second.
-    pub received: usize,
-    pub promising: usize,
-    pub urgent: usize,
-    /// Ready jobs that a control or a probe could be drawn from.
-    pub drawable: usize,
-    /// Jobs that could start now, and their cost.
-    pub startable: usize,
-    pub cost: usize,
-    /// Jobs whose sends are booked, or being booked.
-    pub seated: usize,
-    /// Lanes with a job that is ready, and with one that is ready or running.
+    /// Lanes with a request that is ready, and with one that is ready or running.
     pub busy_lanes: usize,
     pub working_lanes: usize,
-    /// Jobs that are not worth waiting for: in hand, and back in the queue.
+    pub sendable: Sendable,
+    /// Jobs that are not worth waiting for: held, and back in the queue.
     pub hopeless: usize,
     pub hopeless_away: usize,
 }
 
+/// The part of a load that the limits and the circuit breakers let go.
+#[derive(Clone, Copy, Default, Add, Sub)]
+pub struct Sendable {
+    pub now: usize,
+    /// Of those.
+    pub cost: usize,
+    /// The rest could start within about a second.
+    pub fresh: usize,
+    pub urgent: usize,
+    /// As a control or a probe.
+    pub drawable: usize,
+    /// Their sends are booked, or being booked.
+    pub booked: usize,
+}
+
 impl Load {
-    fn replace(&mut self, old: Load, new: Load) {
-        let change = |part: fn(&Load) -> usize| part(self) - part(&old) + part(&new);
-        *self = Load {
-            census: Census {
-                ready: change(|load| load.census.ready),
-                deferred: change(|load| load.census.deferred),
-                in_unfilled: change(|load| load.census.in_unfilled),
-                unfilled: change(|load| load.census.unfilled),
-            },
-            ready: change(|load| load.ready),
-            deferred: change(|load| load.deferred),
-            going_round: change(|load| load.going_round),
-            received: change(|load| load.received),
-            urgent: change(|load| load.urgent),
-            promising: change(|load| load.promising),
-            drawable: change(|load| load.drawable),
-            startable: change(|load| load.startable),
-            cost: change(|load| load.cost),
-            seated: change(|load| load.seated),
-            busy_lanes: change(|load| load.busy_lanes),
-            working_lanes: change(|load| load.working_lanes),
-            hopeless: change(|load| load.hopeless),
-            hopeless_away: change(|load| load.hopeless_away),
+    pub fn of(lane: &Lane, sendable: Sendable, is_hopeless: bool) -> Load {
+        let ready = lane.ready();
+        let mut load = Load {
+            ready,
+            fresh: lane.fresh(),
+            gathering: lane.gathering.counts(),
+            deferred: lane.deferred(),
+            going_round: lane.going_round(),
+            busy_lanes: usize::from(ready.requests > 0),
+            working_lanes: usize::from(ready.requests + lane.open > 0),
+            sendable,
+            ..Load::default()
         };
+        if is_hopeless {
+            load.hopeless = load.jobs();
+            load.hopeless_away = lane.away;
+        }
+        load
+    }
+
+    pub fn jobs(&self) -> usize {
+        self.unsent().jobs + self.deferred.jobs
+    }
+
+    /// What is ready, or soon will be.
+    pub fn unsent(&self) -> Counts {
+        self.ready + self.gathering
     }
 }
 
@@ -155,35 +166,38 @@ impl Lanes {
             self.touch(&owner);
         }
         let mut touched = std::mem::take(&mut self.touched);
-        touched.sort_by_cached_key(|owner| self.entries[owner].lane.next().map(|job| job.number));
+        touched.sort_by_cached_key(|owner| {
+            self.entries[owner]
+                .lane
+                .next()
+                .map(|next| next.first().number)
+        });
         touched
     }
 
-    /// The jobs that wait for a retry or are making one, with this lane's as they are now.
+    /// The requests that wait for a retry, with this lane's as they are now.
     pub fn going_round(&self, owner: &Owner) -> usize {
-        let own = |entry: &Entry| entry.lane.waiting() + entry.lane.retries.len();
         let total = self.total.going_round;
-        self.entries
-            .get(owner)
-            .map_or(total, |entry| total - entry.load.going_round + own(entry))
+        self.entries.get(owner).map_or(total, |entry| {
+            total - entry.load.going_round + entry.lane.going_round()
+        })
     }
 
     /// A lane that can start a job joins the end of the turns, or their front if the job is urgent or drawn.
     pub fn update(&mut self, owner: Owner, load: Load, alarm: Time) {
         let entry = self.entries.get_mut(&owner).expect("it was touched");
         entry.is_touched = false;
-        self.total
-            .replace(std::mem::replace(&mut entry.load, load), load);
+        self.total = self.total - std::mem::replace(&mut entry.load, load) + load;
         self.alarms
             .remove(&(std::mem::replace(&mut entry.alarm, alarm), owner.clone()));
         if alarm != Time::NEVER {
             self.alarms.insert((alarm, owner.clone()));
         }
-        if load.startable == 0 {
+        if load.sendable.now == 0 {
             return;
         }
         let had_turn = std::mem::replace(&mut entry.has_turn, true);
-        if load.urgent > 0 || entry.lane.has_drawn() {
+        if load.sendable.urgent > 0 || entry.lane.has_drawn() {
             self.turns.retain(|other| !had_turn || *other != owner);
             self.turns.push_front(owner);
         } else if !had_turn {
@@ -210,12 +224,12 @@ impl Lanes {
         let goes_first = entry
             .lane
             .next()
-            .is_some_and(|job| job.is_drawn || job.is_urgent());
+            .is_some_and(|next| next.is_drawn || next.is_urgent());
         entry.seat = match entry.seat {
             _ if goes_first && jobs > 0 => Seat::Taken,
             Seat::Awaited => Seat::Awaited,
             _ if jobs == 0 => Seat::Unwanted,
-            Seat::Unwanted if is_contested || self.total.seated >= keep => {
+            Seat::Unwanted if is_contested || self.total.sendable.booked >= keep => {
                 self.unseated.push_back(owner.clone());
                 Seat::Awaited
             }
@@ -234,7 +248,7 @@ impl Lanes {
     }
 
     pub fn offer_seats(&mut self, keep: usize) {
-        for _ in self.total.seated..keep {
+        for _ in self.total.sendable.booked..keep {
             let Some(owner) = self.unseated.pop_front() else {
                 return;
             };
@@ -261,7 +275,7 @@ impl Lanes {
 
     /// Passes over the lanes that can no longer start a job.
     pub fn whose_turn(&mut self) -> Option<Owner> {
-        while self.entries[self.turns.front()?].load.startable == 0 {
+        while self.entries[self.turns.front()?].load.sendable.now == 0 {
             self.end_turn();
         }
         self.turns.front().cloned()

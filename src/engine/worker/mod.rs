@@ -4,22 +4,23 @@
 //! [`acknowledge`]. Each owns its jobs and its calls. One task owns them all, so nothing is locked.
 
 mod acknowledge;
-mod company;
 
 mod backlog;
 mod calls;
 mod cancellations;
 mod departures;
 mod gauges;
-mod held;
+
 mod judge;
 mod lane;
 mod lanes;
 mod leases;
+mod onward;
 mod preparations;
-mod ready;
 mod receive;
 mod record;
+mod request;
+mod requests;
 mod schedule;
 mod send;
 mod setback;
@@ -32,7 +33,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use self::acknowledge::Acknowledger;
-use self::send::{Answered, Dispatch, Sender};
+use self::send::{Answered, Running, Sender};
 use super::limiter::Clearance;
 use crate::model::tenant::Owner;
 use crate::policy::failures::judge::Prospect;
@@ -173,7 +174,7 @@ impl Worker {
         if self.judging.jobs() == 0 {
             return Time::NEVER;
         }
-        let of_queue = match self.scheduler.lanes().total.received {
+        let of_queue = match self.scheduler.lanes().total.fresh.requests {
             0 => self.receiver.prospect(self.jobs(), now),
             _ => Prospect::Nothing,
         };
@@ -189,7 +190,7 @@ impl Worker {
             .into_iter()
             .chain(std::iter::from_fn(|| self.sender.answer_now()))
         {
-            let ticket = &answered.dispatch.ticket;
+            let ticket = &answered.running.ticket;
             self.scheduler.answered(&ticket.owner, now - ticket.sent_at);
             self.judging.take(answered, now)?;
         }
@@ -221,15 +222,15 @@ impl Worker {
             Clearance::Granted(permit, _) => permit.cost,
             Clearance::Barred(_) => u64::MAX,
         };
-        let Some(mut job) = self.scheduler.dispatch(owner, paid, &mut self.leases, now) else {
+        let Some(mut request) = self.scheduler.dispatch(owner, paid, &mut self.leases, now) else {
             return;
         };
         match clearance {
             Clearance::Granted(permit, connection) => {
-                let ticket = self.judging.sent(&mut job, now);
+                let ticket = self.judging.sent(&mut request, now);
                 self.sender.send(
-                    Dispatch {
-                        job,
+                    Running {
+                        request,
                         ticket,
                         permit,
                     },
@@ -238,7 +239,7 @@ impl Worker {
             }
             Clearance::Barred(failure) => {
                 self.scheduler.answered(owner, Duration::ZERO);
-                self.judging.barred(job, failure, now);
+                self.judging.barred(request, failure, now);
             }
         }
     }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::calls::Calls;
-use super::held::{Bytes, Held};
+
 use super::leases::Leases;
 use super::setback::Setback;
 use super::settings::{Parts, Settings};
-use crate::engine::handler::Handler;
+use crate::engine::handler::{Bytes, Handler, Held};
 use crate::engine::limiter::{COSTLESS, TENANTLESS};
 use crate::engine::queue::{Counts, Hand, Priority, Queue};
 use crate::model::error::is_transient;

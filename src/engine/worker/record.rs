@@ -9,18 +9,18 @@ use anyhow::Result;
 use super::acknowledge::Acknowledger;
 use super::backlog::{Backlog, MOST_JOBS};
 use super::calls::Calls;
-use super::held::{Departure, Ended, Held, Makings};
 use super::leases::Leases;
+use super::onward::{Departure, Ended};
 use super::settings::Parts;
 use crate::engine::event::{Event, of_job};
-use crate::engine::handler::{Attempt, Output};
+use crate::engine::handler::Output;
 use crate::engine::meter::Meter;
 use crate::engine::queue::{Ack, Fate};
 use crate::engine::sink::Sink;
 use crate::model::error::is_transient;
 use crate::model::json;
 use crate::model::message::{Death, Stamp};
-use crate::model::record::{self, Ending, Record};
+use crate::model::record::{self, Record};
 use crate::model::text::excerpt;
 use crate::model::time::Time;
 
@@ -61,7 +61,7 @@ impl Recorder {
         let ack = match departure {
             Departure::Ended(ended) => {
                 self.meter.emit(Event::Ended {
-                    job: ended.job.attempt.about(),
+                    job: ended.job.about(),
                     error: ended.error.as_deref(),
                 });
                 self.end(ended, now)
@@ -73,11 +73,15 @@ impl Recorder {
                     ..ack
                 }
             }
-            Departure::Paged { makings, next } => self.page(*makings, *next, now),
-            Departure::Returned { job, due } => {
-                let Attempt { message, stamp, .. } = Arc::unwrap_or_clone(job.attempt);
-                Ack::new(message, stamp, Fate::Returned { after: due - now })
+            Departure::Paged { page, next } => {
+                let number = page.output.page.unwrap_or(1);
+                self.ack(page, *next, Some(number), now)
             }
+            Departure::Returned { job, due } => Ack::new(
+                job.message.clone(),
+                job.stamp.clone(),
+                Fate::Returned { after: due - now },
+            ),
         };
         if self.queue_keeps_results {
             // The sink has only a copy, and a slow reader must not keep a result from being safe.
@@ -102,103 +106,49 @@ impl Recorder {
         }
     }
 
-    fn end(
-        &mut self,
-        Ended {
-            job,
-            error,
-            output,
-            took,
-        }: Ended,
-        now: Time,
-    ) -> Ack {
-        let Held {
-            attempt, url, meta, ..
-        } = job;
-
-        let mut stamp = Stamp {
-            tenant: attempt.tenant.clone(),
-            ..attempt.stamp.clone()
+    fn end(&mut self, ended: Ended, now: Time) -> Ack {
+        let Ended { job, error, output } = &ended;
+        let death = |reason: String| Death {
+            reason,
+            status: output.status,
+            id: (job.stamp.id.is_none() && job.id != job.stamp.key).then(|| job.id.clone()),
+            urgent: job.message.is_urgent,
+            reply: output
+                .body
+                .as_deref()
+                .map(|body| excerpt(body, REPLY_IN_LETTER)),
         };
-        stamp.dead = error.clone().map(|reason| {
-            Box::new(Death {
-                reason,
-                status: output.status,
-                id: (attempt.stamp.id.is_none() && attempt.id != attempt.stamp.key)
-                    .then(|| attempt.id.clone()),
-                urgent: attempt.message.is_urgent,
-                reply: output
-                    .body
-                    .as_deref()
-                    .map(|body| excerpt(body, REPLY_IN_LETTER)),
-            })
-        });
-        let ending = if error.is_some() {
-            Ending::Dead
-        } else {
-            Ending::Done
+        let stamp = Stamp {
+            tenant: job.tenant.clone(),
+            dead: error.clone().map(death).map(Box::new),
+            ..job.stamp.clone()
         };
-        let makings = Makings {
-            attempt: Arc::unwrap_or_clone(attempt),
-            url,
-            meta,
-            output,
-            took,
-        };
-        let finish = |record: Record| Record {
-            outcome: ending,
-            last: record.page.is_some(),
-            error,
-            ..record
-        };
-        self.ack(
-            makings,
-            stamp,
-            finish,
-            |result| Fate::Ended { ending, result },
-            now,
-        )
+        self.ack(ended, stamp, None, now)
     }
 
-    fn page(&mut self, makings: Makings, next: Stamp, now: Time) -> Ack {
-        let page = makings.output.page.unwrap_or(1);
-        self.ack(
-            makings,
-            next,
-            |record| record,
-            |result| Fate::Paged { page, result },
-            now,
-        )
-    }
-
-    /// The result is left empty unless it is kept somewhere.
-    fn ack(
-        &mut self,
-        mut makings: Makings,
-        stamp: Stamp,
-        finish: impl FnOnce(Record) -> Record,
-        fate: impl FnOnce(Arc<str>) -> Fate,
-        now: Time,
-    ) -> Ack {
-        if let Some(warning) = makings
-            .output
-            .warning
-            .filter(|it| self.warned_of.insert(it))
-        {
-            of_job!(warn, makings.attempt.about(), "{warning}");
+    /// `earlier_page` is set if the job goes on. The result is left empty unless it is kept somewhere.
+    fn ack(&mut self, mut ended: Ended, stamp: Stamp, earlier_page: Option<u32>, now: Time) -> Ack {
+        if let Some(warning) = ended.output.warning.filter(|it| self.warned_of.insert(it)) {
+            of_job!(warn, ended.job.about(), "{warning}");
         }
-        if makings.output.page.is_some() {
+        if ended.output.page.is_some() {
             self.meter.emit(Event::Paged {
                 batch: stamp.batch.as_deref(),
             });
         }
-        let message = makings.attempt.message.clone();
-        let _room = makings.output.room.take();
+        let message = ended.job.message.clone();
+        let _room = ended.output.room.take();
+        let ending = ended.ending();
         let is_kept = self.sink.is_some() || self.queue_keeps_results;
-        let result = is_kept.then(|| finish(record_of(makings, now)).to_line().into());
+        let result = is_kept.then(|| record_of(ended, earlier_page.is_none(), now).to_line());
+        let result = result.unwrap_or_default().into();
+        let fate = match earlier_page {
+            Some(page) => Fate::Paged { page, result },
+            None => Fate::Ended { ending, result },
+        };
         Ack {
             _room,
-            ..Ack::new(message, stamp, fate(result.unwrap_or_default()))
+            ..Ack::new(message, stamp, fate)
         }
     }
 
@@ -267,16 +217,9 @@ fn pass_on(ack: Ack, next: &mut Acknowledger, now: Time) {
     }
 }
 
-fn record_of(
-    Makings {
-        attempt,
-        url,
-        meta,
-        output,
-        took,
-    }: Makings,
-    now: Time,
-) -> Record {
+fn record_of(ended: Ended, ends_job: bool, now: Time) -> Record {
+    let outcome = ended.ending();
+    let job = Arc::unwrap_or_clone(ended.job);
     let Output {
         status,
         body,
@@ -285,17 +228,18 @@ fn record_of(
         warning,
         page,
         saved,
+        took,
         ..
-    } = output;
+    } = ended.output;
     Record {
-        id: attempt.id,
-        url,
-        row: attempt.stamp.row,
-        outcome: Ending::Done,
+        id: job.id,
+        url: job.url,
+        row: job.stamp.row,
+        outcome,
         page,
-        last: false,
+        last: ends_job && page.is_some(),
         status,
-        attempts: attempt.stamp.history.attempts,
+        attempts: job.stamp.history.attempts,
         duration_ms: took.as_millis() as u64,
         body: body.map(|body| {
             if truncated {
@@ -309,7 +253,7 @@ fn record_of(
         file: saved.map(|saved| saved.file),
         truncated,
         redacted,
-        warning: attempt
+        warning: job
             .stamp
             .in_doubt
             .then_some(IN_DOUBT)
@@ -317,13 +261,13 @@ fn record_of(
             .chain(warning)
             .map(String::from)
             .reduce(|one, other| format!("{one}; {other}")),
-        error: None,
-        tries: attempt.stamp.tries,
-        kinds: attempt.stamp.kinds,
-        meta,
-        batch: attempt.stamp.batch,
-        tenant: attempt.tenant,
-        key: attempt.stamp.key,
+        error: ended.error,
+        tries: job.stamp.tries,
+        kinds: job.stamp.kinds,
+        meta: job.meta,
+        batch: job.stamp.batch,
+        tenant: job.tenant,
+        key: job.stamp.key,
         finished_at: now.rfc3339(),
         v: record::VERSION,
     }

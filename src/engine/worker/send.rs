@@ -1,4 +1,4 @@
-//! Stage 3: each job that is dispatched takes a slot, and the handler makes one attempt at it.
+//! Stage 3: each request that is dispatched takes a slot, and the handler makes one attempt at it.
 
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 
 use super::calls::Calls;
-use super::held::Held;
+use super::request::Request;
 use super::settings::{Parts, Settings};
 use crate::engine::connection::Connection;
 use crate::engine::event::Event;
@@ -21,15 +21,15 @@ use crate::model::time::Time;
 use crate::policy::failures::scopes::Ticket;
 use crate::policy::limits::demand::Slots;
 
-/// A job with all that it needs to be sent.
-pub struct Dispatch {
-    pub job: Held,
+/// A request that has been sent.
+pub struct Running {
+    pub request: Request,
     pub ticket: Ticket,
     pub permit: Permit,
 }
 
 pub struct Answered {
-    pub dispatch: Dispatch,
+    pub running: Running,
     pub reply: Reply,
 }
 
@@ -39,7 +39,7 @@ pub struct Sender {
     concurrency: usize,
     timeout: Duration,
     /// Numbered as they were sent.
-    running: BTreeMap<u64, Dispatch>,
+    running: BTreeMap<u64, Running>,
     jobs: usize,
     sent: u64,
     calls: Calls<(u64, Reply)>,
@@ -75,23 +75,23 @@ impl Sender {
         self.running
             .values()
             .next()
-            .map(|dispatch| dispatch.job.attempt.id.as_str())
+            .map(|running| running.request.first().id.as_str())
     }
 
     pub fn oldest_sent_at(&self) -> Option<Time> {
         self.running
             .values()
             .next()
-            .map(|dispatch| dispatch.ticket.sent_at)
+            .map(|running| running.ticket.sent_at)
     }
 
-    pub fn send(&mut self, dispatch: Dispatch, connection: Connection) {
-        if dispatch.permit.is_for_request {
+    pub fn send(&mut self, running: Running, connection: Connection) {
+        if running.permit.is_for_request {
             self.meter.emit(Event::Sent);
         }
         let handler = self.handler.clone();
-        let attempt = dispatch.job.whole_attempt();
-        self.jobs += dispatch.job.size();
+        let attempt = running.request.attempt();
+        self.jobs += running.request.size();
         let timeout = self.timeout;
         self.sent += 1;
         let number = self.sent;
@@ -108,7 +108,7 @@ impl Sender {
             };
             (number, reply)
         });
-        self.running.insert(number, dispatch);
+        self.running.insert(number, running);
     }
 
     /// Dropping the future loses no reply.
@@ -123,19 +123,22 @@ impl Sender {
     }
 
     fn close(&mut self, (number, reply): (u64, Reply)) -> Answered {
-        let dispatch = self
+        let running = self
             .running
             .remove(&number)
-            .expect("each call has its dispatch");
-        self.jobs -= dispatch.job.size();
-        Answered { dispatch, reply }
+            .expect("each call has its request");
+        self.jobs -= running.request.size();
+        Answered { running, reply }
     }
 
-    /// Abandons every open request, and returns their jobs.
-    pub async fn cut_off(&mut self) -> Vec<Held> {
+    /// Abandons every open request, and returns them.
+    pub async fn cut_off(&mut self) -> Vec<Request> {
         self.calls.abandon().await;
         let running = std::mem::take(&mut self.running);
         self.jobs = 0;
-        running.into_values().map(|dispatch| dispatch.job).collect()
+        running
+            .into_values()
+            .map(|running| running.request)
+            .collect()
     }
 }

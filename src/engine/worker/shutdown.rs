@@ -6,7 +6,8 @@ use anyhow::{Result, anyhow};
 use tracing::{info, warn};
 
 use super::Worker;
-use super::held::{Held, Onward};
+use super::onward::Onward;
+use super::request::Request;
 use super::settings::Stop;
 use crate::model::text::{plural, span};
 use crate::model::time::{Time, secs};
@@ -89,16 +90,20 @@ impl Worker {
         if !cut_off.is_empty() {
             warn!(
                 "cutting off {}, to run again",
-                plural(cut_off.iter().map(Held::size).sum::<usize>() as u64, "job")
+                plural(
+                    cut_off.iter().map(Request::size).sum::<usize>() as u64,
+                    "job"
+                )
             );
         }
 
-        for job in cut_off {
-            self.scheduler.answered(job.owner(), self.settings.grace);
+        for request in cut_off {
+            self.scheduler
+                .answered(request.owner(), self.settings.grace);
             // A state file takes a job that never came back for one that may have been sent.
-            if self.acknowledger.has_leases() || job.attempt.stamp.next.is_some() {
+            if self.acknowledger.has_leases() || request.first().stamp.next.is_some() {
                 self.scheduler
-                    .take_back(Onward::AtOnce(job), self.meter.clock.now());
+                    .take_back(Onward::AtOnce(request), self.meter.clock.now());
             }
         }
     }

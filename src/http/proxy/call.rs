@@ -93,7 +93,7 @@ impl Gateway {
             cost: self.cost(&body),
             ..Progress::default()
         };
-        if let Some(cause) = self.limiter.refusal(progress.cost) {
+        if let Some(cause) = self.limiter.settings().refusal(progress.cost) {
             return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, cause));
         }
         if call

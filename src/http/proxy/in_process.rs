@@ -61,7 +61,7 @@ impl Handler for Caller {
             .rsplit('/')
             .next()
             .unwrap();
-        let request = http::Request::get(format!("/{token}{}", attempt.message.body))
+        let request = http::Request::get(format!("/{token}{}", attempt.job().message.body))
             .header("host", "localhost");
         let answer = self
             .0

@@ -169,13 +169,13 @@ impl Handler for Proxied {
                 url: format!("http://{}/{token}", self.proxy.address),
                 secrets: Mutex::default(),
             }),
-            id: attempt.id.clone(),
-            batch: attempt.stamp.batch.clone(),
-            tenant: attempt.tenant.clone(),
+            id: attempt.job().id.clone(),
+            batch: attempt.job().stamp.batch.clone(),
+            tenant: attempt.job().tenant.clone(),
             ended: CancellationToken::new(),
 
             calls: Mutex::default(),
-            was_singled_out: attempt.stamp.history.fault == Some(Fault::Throttled),
+            was_singled_out: attempt.job().stamp.history.fault == Some(Fault::Throttled),
         });
         let sessions = self.proxy.sessions.as_ref().expect("it was made for jobs");
         sessions.lock().insert(token.clone(), session.clone());
@@ -217,15 +217,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_job_knows_its_tenant_and_each_attempts_proxy_url() {
-        let attempt = Attempt {
-            company: Vec::new(),
-            message: Arc::default(),
-            id: "1".into(),
+        let attempt = Attempt::at(Message {
             tenant: Some("acme".parse().unwrap()),
-            stamp: Default::default(),
-            hop: Default::default(),
-            proxy: None,
-        };
+            ..Message::default()
+        });
         let said = async |handler: &dyn Handler| {
             let reply = handler.attempt(&attempt, Connection::default()).await;
             reply.output.body.unwrap()

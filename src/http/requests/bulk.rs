@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::engine::handler::{Answer, Output, Verdict};
+use crate::engine::handler::{Output, Reply, Verdict};
 use crate::http::wire::{Exchange, Wire};
 use crate::model::cause::{Cause, Kind};
 use crate::model::fault::{Failure, Fault};
@@ -145,27 +145,21 @@ impl Bulk {
             .filter(|answers| exchange.meaning == Meaning::Done || answers.iter().any(is_ruled));
         let verdict = match (answers, &self.answers, whole) {
             (Some(answers), ..) => {
-                let judge = |found: Result<&RawValue, String>| match found {
-                    Ok(answer) => {
-                        let Output {
-                            body,
-                            truncated,
-                            redacted,
-                            ..
-                        } = Output::new(None, answer.get(), wire.settings.max_body, secrets);
-                        Answer {
-                            verdict: exchange.verdict_on_part(answer.get(), rules, body.as_deref()),
-                            body,
-                            truncated,
-                            redacted,
-                        }
+                let judge = |found: Result<&RawValue, String>| {
+                    let text = found.as_ref().map_or("", |answer| answer.get());
+                    let output = Output {
+                        request_id: exchange.output.request_id.clone(),
+                        room: exchange.output.room.clone(),
+                        ..Output::new(Some(exchange.status), text, wire.settings.max_body, secrets)
+                    };
+                    let verdict = match found {
+                        Ok(_) => exchange.verdict_on_part(text, rules, output.body.as_deref()),
+                        Err(why) => unsure(&why),
+                    };
+                    Reply {
+                        output,
+                        ..verdict.into()
                     }
-                    Err(why) => Answer {
-                        verdict: unsure(&why),
-                        body: None,
-                        truncated: false,
-                        redacted: false,
-                    },
                 };
                 Verdict::Each(
                     self.pair(manifest, &answers)

@@ -7,7 +7,7 @@ use url::Url;
 
 use super::Http;
 use crate::engine::connection::Connection;
-use crate::engine::handler::{Attempt, Output, Verdict};
+use crate::engine::handler::{Held, Output, Verdict};
 use crate::http::credentials::Keys;
 use crate::http::pages::{Asked, link};
 use crate::http::save::{Kind, Values};
@@ -26,9 +26,9 @@ const UNFOLLOWED: &str = "a reply links to a next page, which is not fetched; to
 impl Http {
     pub(super) fn purpose(
         &self,
-        Attempt {
+        Held {
             id, stamp, tenant, ..
-        }: &Attempt,
+        }: &Held,
     ) -> Purpose {
         let values = values(id, stamp, tenant.as_ref());
         match (&self.paging, &self.saver) {
@@ -131,9 +131,9 @@ impl Http {
     pub(super) async fn save(
         &self,
         exchange: &mut Exchange<'_>,
-        Attempt {
+        Held {
             id, stamp, tenant, ..
-        }: &Attempt,
+        }: &Held,
     ) -> Result<(), Verdict> {
         let (Some(saver), Some(Stream { body, connection })) =
             (&self.saver, exchange.stream.take())

@@ -27,7 +27,7 @@ use super::save::{self, Downloader, Saver};
 use super::wire::{self, Exchange, Wire};
 use crate::engine::clock::Clock;
 use crate::engine::connection::{Connection, Pool};
-use crate::engine::handler::{Attempt, Handler, Hop, Readiness, Reply, Summary, Verdict};
+use crate::engine::handler::{Attempt, Handler, Held, Hop, Readiness, Reply, Summary, Verdict};
 use crate::http::hosts::Hosts;
 use crate::http::target::Target;
 use crate::model::fault::{Failure, Fault};
@@ -114,26 +114,24 @@ impl Http {
     }
 
     async fn send(&self, attempt: &Attempt, connection: Connection) -> Result<Reply, Verdict> {
-        let Attempt {
+        let Held {
             message,
             stamp,
             tenant,
-            hop,
             ..
-        } = attempt;
+        } = attempt.job();
+        let hop = &attempt.hop;
         let hopeless = |cause: String| Verdict::failed(Fault::Hopeless, cause);
         let (keys, connection) = self.wire.keys(tenant.as_ref(), hop, connection).await?;
-        let company = attempt.company.iter().map(|(message, _)| &**message);
-        let (job, manifest) = self
-            .job_of([&**message].into_iter().chain(company), stamp)
-            .map_err(hopeless)?;
+        let messages = attempt.jobs.iter().map(|job| &*job.message);
+        let (job, manifest) = self.job_of(messages, stamp).map_err(hopeless)?;
         let mut request = self
             .request(
                 &job,
                 stamp,
                 &request::key_of(attempt),
                 &keys,
-                self.purpose(attempt),
+                self.purpose(attempt.job()),
             )
             .map_err(hopeless)?;
         let secrets = keys.secrets.with_job(&message.body);
@@ -186,18 +184,18 @@ impl Http {
             keys.remove_from(&mut url);
             step.url = url.into();
         }
-        if verdict == Verdict::Done {
+        if matches!(verdict, Verdict::Done) {
             verdict = exchange.as_answer();
         }
         if let (Some(bulk), Some(manifest)) = (&self.bulk, &manifest) {
             verdict = bulk.verdict(verdict, manifest, &mut exchange, &self.wire, &secrets);
         }
-        if verdict == Verdict::Done {
+        if matches!(verdict, Verdict::Done) {
             verdict = self
                 .after_page(&mut exchange, job.as_ref(), &url, stamp, &keys)
                 .map_err(hopeless)?;
             if !matches!(verdict, Verdict::Failed(_))
-                && let Err(failed) = Box::pin(self.save(&mut exchange, attempt)).await
+                && let Err(failed) = Box::pin(self.save(&mut exchange, attempt.job())).await
             {
                 exchange.output.page = None;
                 verdict = failed;

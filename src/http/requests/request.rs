@@ -122,11 +122,13 @@ impl Http {
 
 /// The idempotency key. For several jobs it repeats only if they all do, in the same order, since so does the answer.
 pub(super) fn key_of(attempt: &Attempt) -> Cow<'_, str> {
-    let own = attempt.stamp.idempotency_key();
-    if attempt.company.is_empty() {
+    let own = attempt.job().stamp.idempotency_key();
+    if attempt.jobs.len() == 1 {
         return own.into();
     }
-    let others = attempt.company.iter().map(|(_, key)| key.as_str());
+    let others = attempt.jobs[1..]
+        .iter()
+        .map(|job| job.stamp.idempotency_key());
     let hash = others
         .fold(Sha256::new_with_prefix(own), |hash, key| {
             hash.chain_update([0]).chain_update(key)

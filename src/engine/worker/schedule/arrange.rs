@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Scheduler, Situation};
 use crate::engine::meter::Blocker;
 use crate::engine::worker::judge::Failed;
-use crate::engine::worker::lanes::Load;
+use crate::engine::worker::lanes::{Load, Sendable};
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, ms, secs};
 use crate::policy::failures::judge::Judge;
@@ -22,8 +22,12 @@ impl Scheduler {
         let Situation { slots, now, .. } = self.situation;
         let scope = judge.scopes().of(&owner);
         let is_crowded = self.lanes.count() > MOST_LINGERING;
-        for job in self.lanes.touch(&owner).ready_due_retries(now) {
-            self.gather(job, now);
+        for mut retry in self.lanes.touch(&owner).waiting.take_by(now, |_| true) {
+            retry.ready_at = now;
+            match retry.has_room {
+                true => self.gather(retry),
+                false => self.lanes.touch(&owner).retries.push_back(retry),
+            }
         }
         let gathering_ends = self.end_gathering(&owner, now);
         let lane = self.lanes.touch(&owner);
@@ -48,7 +52,7 @@ impl Scheduler {
 
         let lane = self.lanes.touch(&owner);
         // A tenant's own host would be dialed again for a job that cannot start before the open request has ended.
-        let keys = if lane.ready() > 0 && (lane.open == 0 || leave.now > 0) {
+        let keys = if lane.ready().requests > 0 && (lane.open == 0 || leave.now > 0) {
             self.preparations.look(&owner)
         } else {
             Ok(true)
@@ -80,52 +84,38 @@ impl Scheduler {
         } else {
             0
         };
-        let received = lane.ahead.len() + lane.received.len();
+
         let has_tried_enough = lane.open == 0
             && (outage.is_some()
                 || scope.throttled_since().is_some()
                 || lane.gathering.len() + lane.received.len() + lane.surplus.len() == 0);
         let is_hopeless = has_tried_enough && judge.halt(&owner).is_some();
-        let census = lane.census(self.bulk > 1);
-        let load = Load {
-            census,
-            ready: lane.ready(),
-            deferred: lane.waiting() + lane.surplus.len(),
-            going_round: lane.waiting() + lane.retries.len(),
-            received,
-            promising: if outage.is_some() {
+        let soon = |requests: usize, is_barred: bool| {
+            if is_barred {
                 0
             } else {
-                received.min(leave.soon)
-            },
-            drawable: if leave.holdup.is_none() {
-                demand.jobs.min(leave.soon)
-            } else {
-                0
-            },
-            startable,
-            cost: (demand.total_cost.min(1 << 48) as usize).div_ceil(demand.jobs.max(1))
-                * startable,
-            seated: lane.asked.min(leave.soon),
-            urgent: lane.received.urgent().min(leave.soon),
-            busy_lanes: usize::from(lane.ready() > 0),
-            working_lanes: usize::from(lane.ready() + lane.open > 0),
-            hopeless: if is_hopeless {
-                census.ready + census.deferred
-            } else {
-                0
-            },
-            hopeless_away: if is_hopeless { lane.away } else { 0 },
+                requests.min(leave.soon)
+            }
         };
+        let mean_cost = (demand.total_cost.min(1 << 48) as usize).div_ceil(demand.jobs.max(1));
+        let sendable = Sendable {
+            now: startable,
+            cost: mean_cost * startable,
+            fresh: soon(lane.fresh().requests, outage.is_some()),
+            urgent: soon(lane.received.urgent(), false),
+            drawable: soon(demand.jobs, leave.holdup.is_some()),
+            booked: soon(lane.asked, false),
+        };
+        let load = Load::of(lane, sendable, is_hopeless);
         let probe = outage
             .map(|outage| outage.next_probe)
             .filter(|probe| *probe > now);
-        let leave_changes = (lane.ready() > 0).then_some(leave.changes_at);
+        let leave_changes = (lane.ready().requests > 0).then_some(leave.changes_at);
         let alarm = probe
             .into_iter()
             .chain(leave_changes)
             .chain(alone_until)
-            .fold(lane.next_retry().min(gathering_ends), Time::min);
+            .fold(lane.waiting.next_due().min(gathering_ends), Time::min);
         self.lanes.update(owner, load, alarm);
     }
 

@@ -1,49 +1,47 @@
-//! `--bulk`: jobs wait a moment for company, and then take their turn as one.
+//! `--bulk`: a request waits a moment for more jobs before it takes its turn.
 
 use std::time::Duration;
 
 use super::Scheduler;
-use crate::engine::worker::held::Held;
+use crate::engine::worker::request::Request;
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, secs};
 
-const WAITS_FOR_COMPANY: Duration = secs(1);
-/// Jobs in unfilled requests count for this much less in the hand, so that about as many routes fill at once.
+const WAITS_FOR_JOBS: Duration = secs(1);
+/// Jobs in unfilled requests count for this much less in the prefetch, so that about as many routes fill at once.
 const ROUTES: usize = 8;
 
 impl Scheduler {
-    /// A company goes on taking jobs in until it is sent.
-    pub(super) fn gather(&mut self, mut job: Held, now: Time) {
-        job.company.has_room &= self.bulk > 1;
-        if !job.company.has_room {
-            return self.line_up(job, now);
+    /// Takes a request of one job. A bulk request goes on taking jobs in until it is sent.
+    pub(super) fn gather(&mut self, mut lone: Request) {
+        lone.has_room &= self.capacity.jobs > 1;
+        if !lone.has_room {
+            return self.line_up(lone);
         }
-        let lane = self.lanes.touch(job.owner());
-        let can_pay = |cost: u64| self.limiter.refusal(cost).is_none();
-        let alone = lane
-            .gathering
-            .find_company(job, self.bulk, can_pay)
-            .and_then(|job| lane.received.find_company(job, self.bulk, can_pay));
-        if let Some(job) = alone {
-            lane.gathering.push_back(job, now);
+        let lane = self.lanes.touch(lone.owner());
+        if !lane.gathering.absorb(&lone, self.capacity)
+            && !lane.received.absorb(&lone, self.capacity)
+        {
+            lane.gathering.push_back(lone);
         }
     }
 
-    /// Lines up the companies that are full, or have waited long enough. Returns when the next will have.
+    /// Lines up the requests that are full, or have waited long enough. Returns when the next will have.
     pub(super) fn end_gathering(&mut self, owner: &Owner, now: Time) -> Time {
-        let due = |job: &Held| job.ready_at + WAITS_FOR_COMPANY;
+        let due = |request: &Request| request.ready_at + WAITS_FOR_JOBS;
         let gathering = &mut self.lanes.touch(owner).gathering;
-        let gathered = gathering.take_past(0, |job| !job.company.has_room || due(job) <= now);
+        let gathered = gathering.take_past(0, |request| !request.has_room || due(request) <= now);
         let next = gathering.iter().map(due).min();
-        for job in gathered {
-            self.line_up(job, now);
+        for request in gathered {
+            self.line_up(request.ready_from(now));
         }
         next.unwrap_or(Time::NEVER)
     }
 
-    /// What `requests` of those in hand are worth in jobs, when it is decided how many more to receive.
+    /// What `requests` of those held are worth in jobs, when it is decided how many more to receive.
     pub(super) fn worth(&self, requests: usize) -> usize {
-        let census = self.lanes.total.census;
-        requests.saturating_sub(census.unfilled) * self.bulk + census.in_unfilled / ROUTES
+        let total = self.lanes.total;
+        let full = requests.saturating_sub(total.fresh.unfilled);
+        full * self.capacity.jobs + total.unsent().in_unfilled / ROUTES
     }
 }

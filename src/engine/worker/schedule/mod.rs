@@ -12,21 +12,23 @@ use anyhow::Result;
 use self::surplus::Sorting;
 use super::cancellations::{self, Cancellations};
 use super::departures::Departures;
-use super::held::{Departure, Held, Onward};
 use super::judge::Failed;
 use super::lane::Lane;
-use super::lanes::{Lanes, Load};
+use super::lanes::{Lanes, Load, Sendable};
 use super::leases::Leases;
+use super::onward::{Departure, Ended, Onward};
 use super::preparations::Preparations;
+use super::request::Request;
 use super::settings::{Parts, Settings};
 use crate::engine::connection::Starts;
 use crate::engine::event::of_job;
-use crate::engine::handler::Handler;
+use crate::engine::handler::{Handler, Held};
 use crate::engine::limiter::{Clearance, Limiter, Outlook, Wish};
 use crate::engine::meter::Blocker;
 use crate::engine::queue::{Hand, Priority};
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, ms, secs};
+use crate::policy::bulk::Capacity;
 use crate::policy::failures::draw::WINDOW;
 use crate::policy::failures::judge::{Judge, Prospect};
 use crate::policy::limits::demand::{Demand, Slots};
@@ -73,8 +75,7 @@ impl Situation {
 pub struct Scheduler {
     limiter: Arc<dyn Limiter>,
     handler: Arc<dyn Handler>,
-    /// The most jobs in one request.
-    bulk: usize,
+    capacity: Capacity,
     lanes: Lanes,
     departures: Departures,
     cancellations: Cancellations,
@@ -99,7 +100,7 @@ impl Scheduler {
             limiter: parts.limiter.clone(),
             handler: parts.handler.clone(),
             lanes: Lanes::new(),
-            bulk: settings.bulk,
+            capacity: parts.limiter.settings().capacity(settings.bulk),
             departures: Departures::new(parts.queue.clone(), settings.timeout),
             cancellations: Cancellations::new(parts.cancellations.clone()),
             preparations: Preparations::new(parts.handler.clone()),
@@ -121,8 +122,7 @@ impl Scheduler {
     }
 
     pub fn jobs(&self) -> usize {
-        let census = self.lanes.total.census;
-        census.ready + census.deferred + self.departures.waiting.len()
+        self.lanes.total.jobs() + self.departures.waiting.len()
     }
 
     pub fn lanes(&self) -> &Lanes {
@@ -139,14 +139,14 @@ impl Scheduler {
 
     /// A job that is on its way through the queue with its position may be all that there is to send.
     pub fn awaits_own_return(&self, now: Time) -> bool {
-        self.lanes.total.ready == 0 && now - self.position_sent_at < secs(1)
+        self.lanes.total.ready.requests == 0 && now - self.position_sent_at < secs(1)
     }
 
     /// What more the judge will hear of `owner`, from the jobs in hand.
     pub fn prospect(&self, owner: &Owner, now: Time) -> Prospect {
         let (untried, open) = match owner {
             None => (
-                self.lanes.total.received + self.lanes.total.census.in_unfilled,
+                self.lanes.total.fresh.requests + self.lanes.total.gathering.requests,
                 self.situation.slots.busy,
             ),
             Some(_) => self.lanes.get(owner).map_or((0, 0), |lane| {
@@ -164,43 +164,48 @@ impl Scheduler {
 
     pub fn admit(&mut self, jobs: Vec<Held>, now: Time) {
         self.look_at_order(&jobs);
-        for mut job in jobs {
+        for job in jobs.into_iter().map(Arc::new) {
             self.cancellations.notice(&job);
-            match job
-                .refusal
-                .take()
-                .or_else(|| self.limiter.refusal(job.cost()))
-            {
-                _ if job.attempt.message.is_too_new => {
-                    self.departures.waiting.push_back(Departure::Returned {
-                        job,
-                        due: now + LEFT_FOR_NEWER,
-                    })
-                }
-                _ if self.cancellations.covers(&job) => {
-                    self.departures.waiting.push_back(Departure::Cancelled(job))
-                }
+            let too_costly = || {
+                self.limiter
+                    .settings()
+                    .refusal(job.cost)
+                    .filter(|_| job.is_charged())
+            };
+            let departure = match job.refusal.clone().or_else(too_costly) {
+                _ if job.message.is_too_new => Departure::Returned {
+                    job,
+                    due: now + LEFT_FOR_NEWER,
+                },
+                _ if self.cancellations.covers(&job) => Departure::Cancelled(job),
+                Some(error) => Departure::Ended(Ended::unsent(job, error)),
                 None => {
                     self.welcome_back(&job);
-                    self.gather(job, now);
+                    self.gather(Request::new(job, now));
+                    continue;
                 }
-                Some(error) => self.departures.end_unsent(job, error),
-            }
+            };
+            self.departures.waiting.push_back(departure);
         }
     }
 
     pub fn take_cancellations(&mut self, reading: cancellations::Reading) -> Result<()> {
         self.cancellations.take(reading)?;
+        let is_cancelled = |job: &Held| self.cancellations.covers(job);
+        let mut cancelled = Vec::new();
         self.lanes.touch_all(|_, lane| {
-            let is_cancelled = |job: &Held| self.cancellations.covers(job);
-            for job in lane.take_all(|job| job.members().any(is_cancelled)) {
-                let due = job.ready_at;
-                let rest = job.without(is_cancelled, |job| {
-                    self.departures.waiting.push_back(Departure::Cancelled(job))
-                });
-                rest.into_iter().for_each(|job| lane.wait(job, due));
+            for request in
+                lane.take_all(|request| request.jobs().iter().any(|job| is_cancelled(job)))
+            {
+                let due = request.ready_at;
+                if let Some(rest) = request.without(is_cancelled, &mut cancelled) {
+                    lane.waiting.push(rest, due);
+                }
             }
         });
+        self.departures
+            .waiting
+            .extend(cancelled.into_iter().map(Departure::Cancelled));
         Ok(())
     }
 
@@ -211,46 +216,53 @@ impl Scheduler {
 
     pub fn take_back(&mut self, onward: Onward, now: Time) {
         match onward {
-            Onward::Leaves(departure) => self.departures.waiting.push_back(departure),
-            Onward::AtOnce(job) => self.lanes.touch(job.owner()).ahead.push_front(job),
-            Onward::Ahead(job) => self.lanes.touch(job.owner()).ahead.push_back(job, now),
-            Onward::Second(job) => self.lanes.touch(job.owner()).send_second(job, now),
-            Onward::Retry { job, due } => {
-                let going_round = self.lanes.going_round(job.owner());
-                self.defer(job, Occasion::Retry { due, going_round }, due, now);
+            Onward::Departs(departure) => self.departures.waiting.push_back(departure),
+            Onward::AtOnce(request) => self.lanes.touch(request.owner()).ahead.push_front(request),
+            Onward::Ahead(request) => self
+                .lanes
+                .touch(request.owner())
+                .ahead
+                .push_back(request.ready_from(now)),
+            Onward::Second(request) => self
+                .lanes
+                .touch(request.owner())
+                .send_second(request.ready_from(now)),
+            Onward::Retry { request, due } => {
+                let going_round = self.lanes.going_round(request.owner());
+                self.defer(request, Occasion::Retry { due, going_round }, due, now);
             }
-            Onward::NewStep { job, due } => self.defer(job, Occasion::Unwanted, due, now),
-            Onward::NextPage(mut job) => {
-                job.paged_at.get_or_insert(now);
-                let lane = self.lanes.touch(job.owner());
+            Onward::NewStep { request, due } => self.defer(request, Occasion::Unwanted, due, now),
+            Onward::NextPage(mut request) => {
+                request.paged_at.get_or_insert(now);
+                let lane = self.lanes.touch(request.owner());
                 if self
                     .departures
-                    .goes_back(&job, Occasion::Ready { is_spare: false }, now)
+                    .goes_back(&request, Occasion::Ready { is_spare: false }, now)
                 {
                     self.position_sent_at = now;
-                    self.departures.give_back(lane, job, now);
+                    self.departures.give_back(lane, request, now);
                 } else {
-                    lane.received.push_back(job, now);
+                    lane.received.push_back(request.ready_from(now));
                 }
             }
         }
     }
 
-    /// The job goes again at `due`, from its lane or from the queue.
-    fn defer(&mut self, job: Held, occasion: Occasion, due: Time, now: Time) {
-        let lane = self.lanes.touch(job.owner());
-        if self.departures.goes_back(&job, occasion, now) {
-            self.departures.give_back(lane, job, due);
+    /// The request goes again at `due`, from its lane or from the queue.
+    fn defer(&mut self, request: Request, occasion: Occasion, due: Time, now: Time) {
+        let lane = self.lanes.touch(request.owner());
+        if self.departures.goes_back(&request, occasion, now) {
+            self.departures.give_back(lane, request, due);
         } else {
-            lane.wait(job, due);
+            lane.waiting.push(request, due);
         }
     }
 
     /// For a worker that is retiring or stopping.
     pub fn give_all_back(&mut self, occasion: Occasion, now: Time) {
         self.lanes.touch_all(|_, lane| {
-            let jobs = lane.take_all(|job| self.departures.goes_back(job, occasion, now));
-            self.departures.give_all_back(lane, jobs);
+            let requests = lane.take_all(|it| self.departures.goes_back(it, occasion, now));
+            self.departures.give_all_back(lane, requests);
         });
     }
 
@@ -319,14 +331,14 @@ impl Scheduler {
             } else {
                 usize::MAX
             };
-            let goes_back = |job: &Held, is_spare: bool| {
+            let goes_back = |request: &Request, is_spare: bool| {
                 self.departures
-                    .goes_back(job, Occasion::Ready { is_spare }, now)
+                    .goes_back(request, Occasion::Ready { is_spare }, now)
             };
-            let mut jobs = lane.take_ready_past(kept, |job| goes_back(job, true));
-            jobs.extend(lane.take_all(|job| goes_back(job, false)));
-            unspent = unspent.saturating_sub(lane.ready());
-            self.departures.give_all_back(lane, jobs);
+            let mut requests = lane.take_ready_past(kept, |it| goes_back(it, true));
+            requests.extend(lane.take_all(|it| goes_back(it, false)));
+            unspent = unspent.saturating_sub(lane.ready().requests);
+            self.departures.give_all_back(lane, requests);
         });
     }
 
@@ -346,7 +358,7 @@ impl Scheduler {
         let best = |(owner, lane, load): (&Owner, &Lane, &Load)| {
             let own = owner.is_some().then(|| &judge.scopes().of(owner).breaker);
             // A tenant in an outage draws its own probes.
-            if load.drawable == 0 || own.is_some_and(|own| own.outage().is_some()) {
+            if load.sendable.drawable == 0 || own.is_some_and(|own| own.outage().is_some()) {
                 return None;
             }
             let is_failing = own.is_some_and(|own| own.trouble().is_some());
@@ -369,15 +381,15 @@ impl Scheduler {
         let is_paused = self.situation.is_paused();
         let total = self.lanes.total;
         let have = if is_paused {
-            total.received
+            total.fresh.requests
         } else {
-            total.promising
+            total.sendable.fresh
         };
         // Only jobs that cannot go back get past `MOST_WAITING`.
         let is_full = total.going_round >= 2 * MOST_WAITING
-            || (self.sorting.is_some() && total.ready + total.deferred >= MOST_READY);
+            || (self.sorting.is_some() && (total.ready + total.deferred).requests >= MOST_READY);
         let for_draws = if is_drawing {
-            WINDOW.saturating_sub(total.received)
+            WINDOW.saturating_sub(total.fresh.requests)
         } else {
             0
         };
@@ -389,21 +401,21 @@ impl Scheduler {
         let want = match for_draws.max(for_tenants) {
             _ if !is_open || is_full || keep == 0 => 0,
             // A file is read when half the hand is gone, by when one tenant's part of it may be all gone.
-            0 if !self.departures.is_shared() && total.received > have => 2 * keep,
+            0 if !self.departures.is_shared() && total.fresh.requests > have => 2 * keep,
             0 => keep,
             beyond => keep.max(have + beyond),
         };
         [
             Hand {
                 priority: Priority::Usual,
-                want: want * self.bulk,
+                want: want * self.capacity.jobs,
                 have: self.worth(have),
                 is_drawn: is_drawing,
             },
             Hand {
                 priority: Priority::Urgent,
-                want: want.min(keep) * self.bulk,
-                have: total.urgent * self.bulk,
+                want: want.min(keep) * self.capacity.jobs,
+                have: total.sendable.urgent * self.capacity.jobs,
                 is_drawn: false,
             },
         ]
@@ -420,15 +432,19 @@ impl Scheduler {
         } = self.situation;
         let may_start = may_start && self.cancellations.is_fresh(now);
         self.turn = self.lanes.whose_turn().filter(|_| may_start);
-        let Load {
-            startable, cost, ..
-        } = self.lanes.total;
-        let demand = self.next_job().map_or(Demand::none(slots), |next| Demand {
-            jobs: if is_probing { 1 } else { startable },
-            next_cost: next.cost(),
-            total_cost: next.cost().max(cost as u64),
-            slots,
-        });
+        let Sendable {
+            now: startable,
+            cost,
+            ..
+        } = self.lanes.total.sendable;
+        let demand = self
+            .next_request()
+            .map_or(Demand::none(slots), |next| Demand {
+                jobs: if is_probing { 1 } else { startable },
+                next_cost: next.cost(),
+                total_cost: next.cost().max(cost as u64),
+                slots,
+            });
         let is_paused = self.situation.is_paused();
         let pool = self.handler.pool(None);
         if let Some(pool) = &pool {
@@ -446,13 +462,13 @@ impl Scheduler {
 
     /// Whether a job could start now, were it not for the limits.
     pub fn awaits_permit(&self) -> bool {
-        self.next_job().is_some() && self.situation.slots.free() > 0
+        self.next_request().is_some() && self.situation.slots.free() > 0
     }
 
-    /// In an outage, only a job that was drawn.
-    fn next_job(&self) -> Option<&Held> {
-        let job = self.lanes.get(self.turn.as_ref()?)?.next();
-        job.filter(|job| job.is_drawn || !self.situation.is_probing)
+    /// In an outage, only one that was drawn.
+    fn next_request(&self) -> Option<&Request> {
+        let next = self.lanes.get(self.turn.as_ref()?)?.next();
+        next.filter(|next| next.is_drawn || !self.situation.is_probing)
     }
 
     /// Makes the calls that are due. Returns when a lane, a probe or another call next is.
@@ -485,60 +501,56 @@ impl Scheduler {
         News::Changed
     }
 
-    /// The lane has had its turn. Returns its first job that is still ours, if that costs no more than was paid.
+    /// The lane has had its turn. Returns its first request with jobs that are still ours, if that costs no more than was paid.
     pub fn dispatch(
         &mut self,
         owner: &Owner,
         paid: u64,
         leases: &mut Leases,
         now: Time,
-    ) -> Option<Held> {
+    ) -> Option<Request> {
         self.lanes.end_turn();
         self.lanes.yield_seat(owner);
         let lane = self.lanes.touch(owner);
-        let mut lapsed = Vec::new();
         let is_gone =
-            |job: &Held| leases.has_lapsed(job.message_id(), now) || self.cancellations.covers(job);
-        let mut leave = |job: Held| {
+            |job: &Held| leases.has_lapsed(&job.message.id, now) || self.cancellations.covers(job);
+        let can_take =
+            |next: &Request| next.cost() <= paid || next.jobs().iter().all(|job| is_gone(job));
+        let mut gone = Vec::new();
+        let request = std::iter::from_fn(|| lane.take_next_if(can_take))
+            .find_map(|request| request.without(is_gone, &mut gone));
+        for job in gone {
             if self.cancellations.covers(&job) {
                 self.departures.waiting.push_back(Departure::Cancelled(job));
-            } else {
-                lapsed.push(job);
+                continue;
             }
-        };
-        let job = std::iter::from_fn(|| {
-            lane.take_next_if(|job| job.cost() <= paid || job.members().all(is_gone))
-        })
-        .find_map(|job| job.without(is_gone, &mut leave));
-        for job in lapsed {
             of_job!(
                 warn,
-                job.attempt.about(),
+                job.about(),
                 "a lease lapsed before its job could start, so the queue will deliver it again"
             );
-            leases.end(job.message_id());
+            leases.end(&job.message.id);
         }
-        let mut job = job?;
-        job.company.has_room = false;
-        if job.attempt.stamp.absences > 0 {
-            job.edit().stamp.absences = 0;
-        }
+        let mut request = request?;
+        request.has_room = false;
+        request.stamps().for_each(|stamp| stamp.absences = 0);
         lane.open += 1;
         lane.last_sent_at = now;
         self.last_sent_at = now;
-        if self.situation.is_probing && self.lanes.total.received >= WINDOW {
+        if self.situation.is_probing && self.lanes.total.fresh.requests >= WINDOW {
             self.move_window(now);
         }
-        Some(job)
+        Some(request)
     }
 
     /// The jobs that a probe was drawn from go to the back of the queue, in case the good ones are behind them.
     fn move_window(&mut self, now: Time) {
         self.lanes.touch_all(|_, lane| {
-            for job in lane.received.take_past(0, |job| {
-                !job.is_urgent() && self.departures.goes_back(job, Occasion::Unwanted, now)
-            }) {
-                self.departures.give_back(lane, job, now + secs(1));
+            let can_go = |it: &Request| {
+                !it.is_urgent() && self.departures.goes_back(it, Occasion::Unwanted, now)
+            };
+            for request in lane.received.take_past(0, can_go) {
+                self.departures.give_back(lane, request, now + secs(1));
             }
         });
     }
@@ -546,23 +558,23 @@ impl Scheduler {
 
 /// Never ends without a lane that has a job.
 async fn clearance(lane: Option<&Lane>, handler: &dyn Handler, limiter: &Arc<dyn Limiter>) -> News {
-    let Some((lane, job)) = lane.and_then(|lane| Some((lane, lane.next()?))) else {
+    let Some((lane, next)) = lane.and_then(|lane| Some((lane, lane.next()?))) else {
         return std::future::pending().await;
     };
-    let pool = handler.pool(job.owner().as_ref());
+    let pool = handler.pool(next.owner().as_ref());
     let wish = Wish {
-        cost: job.cost(),
-        tenant: job.owner().clone(),
+        cost: next.cost(),
+        tenant: next.owner().clone(),
         pool: pool.as_ref(),
         connects_first: false,
-        new_since: job.attempt.hop.stale_at,
-        can_ask_again: job.attempt.hop.can_ask_again(),
+        new_since: next.hop.stale_at,
+        can_ask_again: next.hop.can_ask_again(),
     };
     let cleared = match &lane.keyless {
         Some(failure) => Ok(Clearance::Barred(failure.clone())),
         None => limiter.clone().start(wish).await,
     };
-    News::Cleared(job.owner().clone(), cleared)
+    News::Cleared(next.owner().clone(), cleared)
 }
 
 #[cfg(test)]
@@ -603,9 +615,12 @@ mod tests {
                 now,
             );
         }
-        let job = scheduler.dispatch(&None, 1, &mut leases, now).unwrap();
+        let request = scheduler.dispatch(&None, 1, &mut leases, now).unwrap();
         assert_eq!(
-            (job.message_id(), scheduler.lanes.touch(&None).ready()),
+            (
+                &*request.first().message.id,
+                scheduler.lanes.touch(&None).ready().jobs
+            ),
             ("ours", 0)
         );
     }

@@ -5,8 +5,9 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::{Scheduler, Situation};
-use crate::engine::worker::held::Held;
+use crate::engine::handler::Held;
 use crate::engine::worker::judge::Failed;
+use crate::engine::worker::request::Request;
 use crate::model::tenant::{Owner, Tenant};
 use crate::model::time::{Time, from_seconds, secs};
 use crate::policy::failures::judge::Judge;
@@ -41,10 +42,10 @@ impl Scheduler {
     }
 
     pub(super) fn look_at_order(&mut self, jobs: &[Held]) {
-        if self.sorting.is_none() && jobs.iter().all(|job| job.owner().is_none()) {
+        if self.sorting.is_none() && jobs.iter().all(|job| job.tenant.is_none()) {
             return;
         }
-        let is_more = |job: &&Held| self.is_unsorted(job) && self.lanes.get(job.owner()).is_some();
+        let is_more = |job: &&Held| self.is_unsorted(job) && self.lanes.get(&job.tenant).is_some();
         let more = jobs.iter().filter(is_more).count();
         let enough =
             (10 * self.situation.keep).clamp(*ENOUGH_TENANTS.start(), *ENOUGH_TENANTS.end());
@@ -54,32 +55,33 @@ impl Scheduler {
 
     /// Whether a job stands where its producer put it, and could be put in its turn. A file is loaded in turn.
     fn is_unsorted(&self, job: &Held) -> bool {
-        let is_new = !job.has_been_put_off() && job.attempt.stamp.next.is_none();
-        job.owner().is_some()
-            && !job.is_urgent()
+        let is_new = !job.has_been_deferred() && job.stamp.next.is_none();
+        job.tenant.is_some()
+            && !job.message.is_urgent
             && is_new
             && self.departures.is_shared()
             && self.departures.can_stamp(job)
     }
 
     pub(super) fn welcome_back(&mut self, job: &Held) {
-        if job.has_been_put_off() {
-            let lane = self.lanes.touch(job.owner());
+        if job.has_been_deferred() {
+            let lane = self.lanes.touch(&job.tenant);
             lane.away = lane.away.saturating_sub(1);
         }
     }
 
-    pub(super) fn line_up(&mut self, job: Held, now: Time) {
+    pub(super) fn line_up(&mut self, request: Request) {
         let Situation {
             keep, is_drawing, ..
         } = self.situation;
-        let is_spare =
-            !is_drawing && self.lanes.total.promising >= keep.max(1) && self.is_unsorted(&job);
-        let lane = self.lanes.touch(job.owner());
-        if is_spare && lane.ready() > 0 && !job.company.has_room {
-            lane.surplus.push(job);
+        let is_spare = !is_drawing
+            && self.lanes.total.sendable.fresh >= keep.max(1)
+            && request.jobs().iter().all(|job| self.is_unsorted(job));
+        let lane = self.lanes.touch(request.owner());
+        if is_spare && lane.ready().requests > 0 && !request.has_room {
+            lane.surplus.push_back(request);
         } else {
-            lane.received.push_back(job, now);
+            lane.received.push_back(request);
         }
     }
 
@@ -96,7 +98,7 @@ impl Scheduler {
             now,
             ..
         } = self.situation;
-        let hand = self.lanes.total.ready;
+        let hand = self.lanes.total.ready.requests;
         let death = judge.death_by_denial(owner, now);
         let is_failing = owner.is_some() && judge.scopes().outage(owner, now).is_some();
         let lane = self.lanes.touch(owner);
@@ -121,23 +123,26 @@ impl Scheduler {
         };
         let is_held_up =
             death.is_some() || is_failing || (leave.holdup.is_some() && cadence.wait > SHORT_WAIT);
-        let ready = lane.ready();
+
         // Places are given in order, so an urgent job would be placed behind the usual ones.
-        // A place is a request, which a company that has room would not fill.
-        let is_surplus = |job: &Held| {
-            (is_held_up || !(job.is_urgent() || job.company.has_room))
-                && self.departures.goes_back(job, Occasion::Unwanted, now)
+        // A request that has room would not fill its place.
+        let is_surplus = |request: &Request| {
+            (is_held_up || !(request.is_urgent() || request.has_room))
+                && self.departures.goes_back(request, Occasion::Unwanted, now)
         };
         let surplus = lane.take_ready_past(room, is_surplus);
-        lane.surplus.extend(surplus);
-        let has_shrunk = lane.ready() < ready;
+        let has_shrunk = !surplus.is_empty();
+        surplus
+            .into_iter()
+            .for_each(|request| lane.surplus.push_back(request));
 
         match (owner, death) {
-            _ if lane.surplus.is_empty() => {}
-            (_, Some(death)) => lane
-                .surplus
-                .drain(..)
-                .for_each(|job| self.departures.end_unsent(job, death.clone())),
+            _ if lane.surplus.len() == 0 => {}
+            (_, Some(death)) => {
+                while let Some(request) = lane.surplus.take(0) {
+                    self.departures.end_unsent(request, &death);
+                }
+            }
             (Some(tenant), None) if !is_held_up => self.send_to_places(tenant, cadence, now),
             _ => self.back_off(
                 owner,
@@ -152,13 +157,13 @@ impl Scheduler {
         let longest = self.longest_absence();
         let lane = self.lanes.touch(&Some(tenant.clone()));
         // The jobs that have places already may have been cancelled just before these were sent.
-        let Some(cancelled_at) = self.cancellations.latest_since(lane.surplus[0].received_at)
-        else {
+        let oldest = lane.surplus.iter().next().map(|it| it.first().received_at);
+        let Some(cancelled_at) = oldest.and_then(|at| self.cancellations.latest_since(at)) else {
             return;
         };
         let surplus = Surplus {
             jobs: lane.surplus.len(),
-            after: now + wait + gap.saturating_mul(lane.ready() as u32),
+            after: now + wait + gap.saturating_mul(lane.ready().requests as u32),
             gap,
             starts_afresh: cancelled_at > lane.placed_at.max(now - longest),
         };
@@ -166,16 +171,15 @@ impl Scheduler {
             return;
         };
         lane.placed_at = now.max(cancelled_at);
-        let jobs: Vec<_> = lane
-            .surplus
-            .drain(..places.count.min(surplus.jobs))
-            .collect();
-        for (index, mut job) in jobs.into_iter().enumerate() {
-            let absences = &mut job.edit().stamp.absences;
+        for index in 0..places.count {
+            let Some(mut request) = lane.surplus.take(0) else {
+                break;
+            };
+            let before = request.first().stamp.absences;
             let Return { times, due } =
-                absence::placed(*absences, places.nth(index), longest, fastrand::f64(), now);
-            *absences = times;
-            self.departures.give_back(lane, job, due);
+                absence::placed(before, places.nth(index), longest, fastrand::f64(), now);
+            request.stamps().for_each(|stamp| stamp.absences = times);
+            self.departures.give_back(lane, request, due);
         }
         let last = &mut self.sorting.get_or_insert_default().last;
         if last
@@ -190,12 +194,11 @@ impl Scheduler {
     fn back_off(&mut self, owner: &Owner, until: Time, now: Time) {
         let longest = self.longest_absence();
         let lane = self.lanes.touch(owner);
-        for mut job in std::mem::take(&mut lane.surplus) {
-            let absences = &mut job.edit().stamp.absences;
-            let Return { times, due } =
-                absence::backed_off(*absences, longest, fastrand::f64(), now);
-            *absences = times;
-            self.departures.give_back(lane, job, due.min(until));
+        while let Some(mut request) = lane.surplus.take(0) {
+            let before = request.first().stamp.absences;
+            let Return { times, due } = absence::backed_off(before, longest, fastrand::f64(), now);
+            request.stamps().for_each(|stamp| stamp.absences = times);
+            self.departures.give_back(lane, request, due.min(until));
         }
     }
 

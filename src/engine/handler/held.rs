@@ -1,0 +1,106 @@
+//! A job that this worker has received, and has yet to acknowledge.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use serde_json::value::RawValue;
+
+use super::Summary;
+use crate::engine::event::About;
+use crate::model::message::{Message, Stamp, Step};
+use crate::model::tenant::Owner;
+use crate::model::time::Time;
+use crate::policy::bulk::Piece;
+
+/// Jobs in bulk are so many that what each takes beside its message counts too.
+const OVERHEAD: usize = 1 << 10;
+
+#[derive(Clone, Debug)]
+pub struct Held {
+    /// Its place in the order of receiving.
+    pub number: u64,
+    pub message: Arc<Message>,
+    pub id: String,
+    pub tenant: Owner,
+    /// Newer than the message's own.
+    pub stamp: Stamp,
+    pub url: Option<String>,
+    pub meta: Option<Box<RawValue>>,
+    /// Why it can never be sent.
+    pub refusal: Option<String>,
+    pub cost: u64,
+    pub piece: Option<Piece>,
+    pub received_at: Time,
+    _bytes: Arc<Counted>,
+}
+
+impl Held {
+    pub fn new(number: u64, message: Message, summary: Summary, bytes: &Bytes, now: Time) -> Held {
+        let mut stamp = message.stamp.clone();
+        stamp.batch = stamp.batch.or(summary.batch);
+        let id = stamp.id.clone().or(summary.id);
+        let overhead = summary.piece.as_ref().map_or(0, |_| OVERHEAD);
+        Held {
+            number,
+            id: id.unwrap_or_else(|| stamp.key.clone()),
+            tenant: summary.tenant,
+            url: summary.url,
+            meta: summary.meta,
+            refusal: message.flaw.clone().or(summary.refusal),
+            cost: stamp.cost.or(summary.cost).unwrap_or(1),
+            piece: summary.piece,
+            received_at: now,
+            _bytes: bytes.count(message.body.len() + overhead),
+            message: Arc::new(message),
+            stamp,
+        }
+    }
+
+    pub fn about(&self) -> About<'_> {
+        About {
+            id: Some(&self.id),
+            batch: self.stamp.batch.as_deref(),
+            tenant: self.tenant.as_ref(),
+        }
+    }
+
+    /// A job pays its cost when it is submitted, and again only for each page.
+    pub fn is_charged(&self) -> bool {
+        self.stamp.next.as_ref().is_none_or(Step::is_page)
+    }
+
+    /// Whether its tenant queue counts it as away while it is back in the queue.
+    pub fn has_been_deferred(&self) -> bool {
+        self.stamp.absences > 0 || self.stamp.history.failures > 0
+    }
+}
+
+/// The size of the messages of all held jobs.
+#[derive(Default)]
+pub struct Bytes(Arc<AtomicUsize>);
+
+impl Bytes {
+    pub fn total(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    fn count(&self, bytes: usize) -> Arc<Counted> {
+        self.0.fetch_add(bytes, Ordering::Relaxed);
+        Arc::new(Counted {
+            total: self.0.clone(),
+            bytes,
+        })
+    }
+}
+
+#[derive(Debug)]
+struct Counted {
+    total: Arc<AtomicUsize>,
+    bytes: usize,
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,69 @@
+//! Where a request goes after a reply, and how jobs and their pages leave.
+
+use std::sync::Arc;
+
+use super::request::Request;
+use crate::engine::handler::{Held, Output};
+use crate::model::message::Stamp;
+use crate::model::record::Ending;
+use crate::model::time::Time;
+
+pub enum Onward {
+    Departs(Departure),
+    /// It is its tenant queue's next: its attempt goes on with another request, or the API has said when there is room for it.
+    AtOnce(Request),
+    /// After a pause it goes before the requests that were not throttled, or after one of them.
+    Ahead(Request),
+    Second(Request),
+    Retry {
+        request: Request,
+        due: Time,
+    },
+    /// It has had a page, and waits for its turn at the next.
+    NextPage(Request),
+    /// It has a new step, which the queue learns of at once, so that a crash does not repeat a write.
+    NewStep {
+        request: Request,
+        due: Time,
+    },
+}
+
+pub enum Departure {
+    Ended(Ended),
+    /// It is dead, and no dead letter.
+    Cancelled(Arc<Held>),
+    /// A page that is not its job's last. The job itself stays, and `next` is its stamp from here on.
+    Paged {
+        page: Ended,
+        next: Box<Stamp>,
+    },
+    /// It goes back to the queue, to be received again from `due`.
+    Returned {
+        job: Arc<Held>,
+        due: Time,
+    },
+}
+
+/// A job or a page that is done, or dead of `error`.
+pub struct Ended {
+    pub job: Arc<Held>,
+    pub error: Option<String>,
+    pub output: Output,
+}
+
+impl Ended {
+    pub fn ending(&self) -> Ending {
+        match self.error {
+            Some(_) => Ending::Dead,
+            None => Ending::Done,
+        }
+    }
+
+    pub fn unsent(job: Arc<Held>, error: String) -> Ended {
+        Ended {
+            job,
+            error: Some(error),
+            output: Output::default(),
+        }
+    }
+}
