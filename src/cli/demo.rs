@@ -100,7 +100,7 @@ impl Args {
             "--grace",
             "10s",
         ]);
-        let limits = flags.limits.settings(false)?;
+        let limits = flags.limits.settings()?;
         let settings = flags.attempts.settings(false, None)?;
         let Drained { stop, tally } = Run {
             state,

@@ -11,7 +11,7 @@ use crate::engine::worker::{Controls, Stop};
 use crate::model::cause::Kind;
 use crate::model::tally::Tally;
 use crate::model::text::{count, flow, plural, printable, span};
-use crate::policy::failures::judge::Halt;
+use crate::policy::failures::halt::Halt;
 
 /// From now on, a first SIGTERM or Ctrl-C stops in order, and a second at once. SIGHUP stops in order.
 pub fn catch_signals() -> Result<Controls> {

@@ -17,12 +17,14 @@ use crate::engine::assembly::{FAREWELL, Sharing};
 use crate::engine::clock::Clock;
 use crate::engine::fleet::metrics::Metrics;
 use crate::engine::fleet::report::Reporter;
-use crate::engine::limiter::Limiter;
-use crate::engine::meter::{Gauges, Meter};
+use crate::engine::gate::Gate;
+use crate::engine::meter::{Blocker, Gauges, Meter};
 use crate::engine::retry::patiently;
 use crate::engine::store::{Names, keys};
-use crate::http::proxy::{self, Load, Proxy};
+use crate::http::proxy::{self, Proxy};
 use crate::model::time::{Time, ms, secs};
+use crate::policy::failures::scopes;
+use crate::policy::failures::ticket::Role;
 use crate::policy::limits::demand::Slots;
 
 #[derive(clap::Args)]
@@ -74,7 +76,7 @@ impl Args {
     pub async fn run(self) -> Result<Exit> {
         let meter = Meter::new(Clock::system());
         let controls = drain::catch_signals()?;
-        let limits = self.limits.settings(true)?;
+        let limits = self.limits.settings()?;
         let limits = self
             .share
             .map_or(Ok(limits.clone()), |processes| limits.divided(processes))?;
@@ -117,6 +119,12 @@ impl Args {
             _ => None,
         };
         let limiter = sharing.limiter(limits, &meter, &closing, &mut keepers);
+        // A call has no attempts to spend, so an outage is never given up on.
+        let patience = scopes::Settings {
+            max_outage: Duration::MAX,
+            is_awaited: false,
+        };
+        let gate = Gate::new(limiter, patience, Role::Request, meter.clone());
         let metrics = Metrics {
             queue: None,
             store: None,
@@ -143,8 +151,8 @@ impl Args {
                     .await
             };
             tokio::select! {
-                () = proxy.clone().serve(limiter.clone(), meter.clone(), &controls.stop) => {}
-                () = publish(&proxy, &*limiter, &meter) => {}
+                () = proxy.clone().serve(gate.clone(), &controls.stop) => {}
+                () = publish(&proxy, &gate) => {}
                 _ = grace => warn!("cutting off the calls that are open"),
             }
             closing.cancel();
@@ -193,11 +201,14 @@ impl Args {
 }
 
 /// Never ends.
-async fn publish(proxy: &Proxy, limiter: &dyn Limiter, meter: &Meter) {
+async fn publish(proxy: &Proxy, gate: &Gate) {
+    let Gate { limiter, meter, .. } = gate;
     loop {
         let at = meter.clock.now();
         let outlook = limiter.outlook(at);
-        let Load { waiting, open } = proxy.load();
+        let waiting = gate.waiting_calls();
+        let open = proxy.open_calls();
+        let trouble = gate.scopes().api().trouble();
         meter.set(Gauges {
             at,
             slots: Slots {
@@ -207,7 +218,7 @@ async fn publish(proxy: &Proxy, limiter: &dyn Limiter, meter: &Meter) {
             },
             ready: waiting,
             held: waiting + open,
-            blocker: outlook.blocker.max(proxy.blocker()),
+            blocker: outlook.blocker.max(trouble.map(Blocker::from)),
             limit_per_second: outlook.limit.per_second(),
             ceiling: outlook.ceiling,
             ..Gauges::default()

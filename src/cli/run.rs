@@ -83,7 +83,7 @@ impl Args {
             );
         }
         let clock = Clock::system();
-        let limits = self.limits.settings(self.handler.is_proxied())?;
+        let limits = self.limits.settings()?;
         let settings = self
             .attempts
             .settings(self.handler.runs_commands(), limits.max_in_flight)?;

@@ -120,7 +120,7 @@ impl Args {
         let meter = Meter::new(Clock::system());
         let controls = drain::catch_signals()?;
 
-        let limits = self.limits.settings(self.handler.is_proxied())?;
+        let limits = self.limits.settings()?;
         let limits = self
             .share
             .map_or(Ok(limits.clone()), |tasks| limits.divided(tasks))?;

@@ -9,6 +9,7 @@ use futures_util::future::{BoxFuture, join_all};
 use tokio_util::sync::CancellationToken;
 
 use super::fleet::report::Reporter;
+use super::gate::Gate;
 use super::handler::Handler;
 use super::limiter::{self, Budget, Limiter};
 use super::meter::Meter;
@@ -19,6 +20,7 @@ use super::store::{Names, Store, Table, keys};
 use super::worker::{self, Controls, Notices, Parts, Stop, Worker};
 use crate::model::error::Unfinished;
 use crate::model::time::{Time, secs};
+use crate::policy::failures::scopes;
 
 /// For the keepers' last words to the table and to ECS.
 pub const FAREWELL: Duration = secs(3);
@@ -87,18 +89,16 @@ impl Blueprint {
         }));
         let cancellations = sharing.cancellations();
         let limiter = sharing.limiter(limits, &meter, &closing, &mut keepers);
-        keepers.push(
-            serve(
-                handler.clone(),
-                limiter.clone(),
-                meter.clone(),
-                closing.clone(),
-            )
-            .boxed(),
-        );
+        let patience = scopes::Settings {
+            max_outage: settings.max_outage,
+            is_awaited: settings.until_empty,
+        };
+        let gate = Gate::new(limiter, patience, handler.role(), meter.clone());
+        keepers.push(serve(handler.clone(), gate.clone(), closing.clone()).boxed());
+        let limiter = gate.limiter.clone();
         let parts = Parts {
             queue,
-            limiter: limiter.clone(),
+            gate,
             handler,
             sink,
             cancellations,
@@ -118,15 +118,8 @@ impl Blueprint {
     }
 }
 
-async fn serve(
-    handler: Arc<dyn Handler>,
-    limiter: Arc<dyn Limiter>,
-    meter: Meter,
-    closing: CancellationToken,
-) {
-    closing
-        .run_until_cancelled(handler.serve(limiter, meter))
-        .await;
+async fn serve(handler: Arc<dyn Handler>, gate: Arc<Gate>, closing: CancellationToken) {
+    closing.run_until_cancelled(handler.serve(gate)).await;
 }
 
 impl Sharing {

@@ -5,6 +5,7 @@ pub mod clock;
 pub mod connection;
 pub mod event;
 pub mod fleet;
+pub mod gate;
 pub mod handler;
 pub mod limiter;
 pub mod meter;

@@ -224,7 +224,7 @@ async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
     verdict.map_err(|broken| {
         format!(
             "{broken} ({tasks} tasks at {per_second}/s, {tenants} tenants, {faults:?}, {network:?}, {way:?}, proxied: {})",
-            fleet.limits.is_proxied
+            fleet.is_proxied
         )
     })
 }

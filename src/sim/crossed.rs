@@ -33,7 +33,7 @@ impl Way {
             has_cancel: !is_file && sometimes(),
         };
         fleet.api.0.lock().has_pages = way.pages > 1;
-        fleet.limits.is_proxied = is_proxied;
+        fleet.is_proxied = is_proxied;
         fleet.urgent = way.has_urgent.then(FakeSqs::second);
         way
     }
@@ -146,7 +146,7 @@ pub async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
     verdict.map_err(|broken| {
         format!(
             "{broken} ({tasks} tasks at {per_second}/s, {tenants} tenants, {duration:?}, {trouble:?}, {way:?}, proxied: {})",
-            fleet.limits.is_proxied
+            fleet.is_proxied
         )
     })
 }

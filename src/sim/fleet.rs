@@ -58,6 +58,8 @@ pub struct Fleet {
     pub settings: worker::Settings,
     /// Without it, each task has the whole limit to itself.
     pub shares_table: bool,
+    /// Whether each job makes its own call.
+    pub is_proxied: bool,
     /// Each task's clock is off by up to this.
     pub skew: Duration,
     pub tasks: Vec<Task>,
@@ -84,7 +86,6 @@ impl Fleet {
                 quotas: Vec::new(),
                 max_in_flight: None,
                 tenants: Default::default(),
-                is_proxied: false,
                 counts_tokens: false,
             },
             settings: worker::Settings {
@@ -104,6 +105,7 @@ impl Fleet {
                 expects_tenants: false,
             },
             shares_table: true,
+            is_proxied: false,
             skew: Duration::ZERO,
             tasks: Vec::new(),
             began: Instant::now(),
@@ -209,11 +211,7 @@ impl Fleet {
                 }),
                 None => Arc::new(open(&self.queue)),
             },
-            handler: network::handler(
-                self.api.clone(),
-                self.limits.is_proxied,
-                meter.clock.clone(),
-            ),
+            handler: network::handler(self.api.clone(), self.is_proxied, meter.clock.clone()),
             sink: Some(Arc::new(self.api.clone())),
             sharing,
             limits: self.limits.clone(),

@@ -11,7 +11,7 @@ use super::{promises, simulate};
 use crate::engine::worker::Stop;
 use crate::model::record::Ending;
 use crate::model::time::{ms, secs};
-use crate::policy::failures::judge::Halt;
+use crate::policy::failures::halt::Halt;
 
 fn job(tenant: Option<usize>, refusal: Option<u16>) -> Script {
     Script {
@@ -197,7 +197,7 @@ fn a_last_job_that_is_always_throttled_ends_the_run_after_the_longest_outage() {
         simulate(1, async {
             let mut fleet = Fleet::new("20/s", 1);
             fleet.settings.max_outage = secs(100);
-            fleet.limits.is_proxied = is_proxied;
+            fleet.is_proxied = is_proxied;
             fleet.enqueue((0..20).map(|n| job(tenant, (n == 19).then_some(429))));
             let stop = tokio::time::timeout(secs(200), fleet.run_file()).await;
             assert!(matches!(stop, Ok(Stop::Halted(_))), "{stop:?}");
@@ -223,7 +223,7 @@ fn a_proxied_call_that_is_always_throttled_lets_its_tenants_others_pass() {
     for seed in 0..3 {
         simulate(seed, async {
             let mut fleet = Fleet::new("30/s", 100);
-            fleet.limits.is_proxied = true;
+            fleet.is_proxied = true;
             fleet.enqueue((0..200).map(|n| job(Some(0), (n == 34).then_some(429))));
             finishes_good_jobs(&fleet, secs(12)).await;
         });

@@ -58,7 +58,7 @@ fn no_window_is_over_the_limit_wherever_a_write_stalls() {
                     .tenants
                     .rates
                     .insert(None, "10/s".parse().unwrap());
-                fleet.limits.is_proxied = is_proxied;
+                fleet.is_proxied = is_proxied;
                 fleet.api.0.lock().stalls = Some((every, ms(150)));
                 fleet.enqueue((0..40).map(|_| Script {
                     tenant,
@@ -89,7 +89,7 @@ fn no_window_is_over_a_quota_wherever_a_write_stalls() {
                     unit: Unit::Requests,
                     rate: "5/2s".parse().unwrap(),
                 });
-                fleet.limits.is_proxied = is_proxied;
+                fleet.is_proxied = is_proxied;
                 fleet.api.0.lock().stalls = Some((every, stall));
                 fleet.enqueue((0..40).map(|_| Script::default()));
                 fleet.run_file().await;
@@ -110,7 +110,7 @@ fn a_fleet_does_not_use_a_stale_permit() {
         let pool = Pool::new(fleet.api.clone());
         for (stall, is_sent) in [(ms(30), false), (ms(0), true)] {
             let wish = Wish {
-                pool: Some(&pool),
+                pool: Some(pool.clone()),
                 can_ask_again: true,
                 ..Wish::default()
             };

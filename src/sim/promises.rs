@@ -172,7 +172,7 @@ pub fn a_cancel_takes_effect(fleet: &Fleet) -> Verdict {
     let times = fleet
         .cancelled_at
         .zip(fleet.api.0.lock().last_unwanted)
-        .filter(|_| !fleet.limits.is_proxied);
+        .filter(|_| !fleet.is_proxied);
     require(
         times.is_none_or(|(cancelled, sent)| sent < cancelled + ms(3500)),
         || "a job was sent long after its batch was cancelled".into(),

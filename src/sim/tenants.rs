@@ -14,7 +14,7 @@ use crate::engine::store::Names;
 use crate::engine::worker::Stop;
 use crate::model::record::Ending;
 use crate::model::time::{ms, secs};
-use crate::policy::failures::judge::Halt;
+use crate::policy::failures::halt::Halt;
 
 fn fleet(rate: &str, tenant_rate: &str) -> Fleet {
     let mut fleet = Fleet::new(rate, 200);

@@ -12,7 +12,7 @@ use super::workloads::{jobs, two_to_three_seconds};
 use crate::engine::worker::Stop;
 use crate::model::record::Ending;
 use crate::model::time::{ms, secs};
-use crate::policy::failures::judge::Halt;
+use crate::policy::failures::halt::Halt;
 
 /// What a block of up to 300 bad rows may cost the good ones, beyond the bad rows' own requests.
 const CROSSING: Duration = secs(30);
@@ -179,7 +179,7 @@ fn a_distant_job_that_is_always_throttled_pauses_the_others_twice_too() {
     for is_proxied in [false, true] {
         simulate(1, async {
             let mut fleet = Fleet::new("30/s", 100);
-            fleet.limits.is_proxied = is_proxied;
+            fleet.is_proxied = is_proxied;
             fleet.api.0.lock().network.round_trip = ms(100);
             fleet.enqueue(quick(20).chain(bad(1, 429)).chain(quick(580)));
             fleet.run_file().await;
@@ -200,7 +200,7 @@ fn large_jobs_get_through_a_limit_on_tokens_at_any_distance() {
                 fastrand::choice([("200/s", 30), ("50/s", 100), ("50/s", 300)]).unwrap();
             let mut fleet = Fleet::new(rate, 100);
             fleet.settings.max_attempts = 1;
-            fleet.limits.is_proxied = fastrand::bool();
+            fleet.is_proxied = fastrand::bool();
             let grain = fastrand::choice([ms(1), secs(1)]).unwrap();
             fleet.api.0.lock().bucket = Some(Bucket::new(3000, grain));
             fleet.api.0.lock().network = Network::drawn();

@@ -90,10 +90,6 @@ impl HandlerFlags {
         self.exec.is_some()
     }
 
-    pub fn is_proxied(&self) -> bool {
-        self.proxy_to.is_some()
-    }
-
     /// Where requests go, if jobs are requests and not messages for the user's own code.
     pub fn target(&self) -> Result<Option<Target>> {
         self.base_url

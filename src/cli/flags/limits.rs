@@ -50,7 +50,7 @@ enum Cost {
 }
 
 impl LimitFlags {
-    pub fn settings(&self, is_proxied: bool) -> Result<Settings> {
+    pub fn settings(&self) -> Result<Settings> {
         let limit = self
             .rate
             .context("--rate is required\nhint: give the API's limit, such as --rate 10/s, or --rate unlimited")?;
@@ -87,7 +87,7 @@ impl LimitFlags {
             quotas,
             max_in_flight,
             tenants: self.tenants()?,
-            is_proxied,
+
             counts_tokens: self.cost == Some(Cost::Tokens),
         })
     }

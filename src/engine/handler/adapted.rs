@@ -7,11 +7,11 @@ use async_trait::async_trait;
 
 use super::{Attempt, Handler, Readiness, Reply, Summary, Verdict};
 use crate::engine::connection::{Connection, Pool};
-use crate::engine::limiter::Limiter;
-use crate::engine::meter::Meter;
+use crate::engine::gate::Gate;
 use crate::model::fault::{Failure, Fault};
 use crate::model::message::{Message, Stamp};
 use crate::model::tenant::Tenant;
+use crate::policy::failures::ticket::Role;
 
 /// Shows `inner` what `adapt` makes of each message. Copies and dead letters keep the message as it came.
 pub struct Adapted<F> {
@@ -42,8 +42,12 @@ impl<F: Fn(&Message) -> Result<Message, String> + Send + Sync> Handler for Adapt
         self.inner.warm_up().await
     }
 
-    async fn serve(&self, limiter: Arc<dyn Limiter>, meter: Meter) {
-        self.inner.serve(limiter, meter).await;
+    fn role(&self) -> Role {
+        self.inner.role()
+    }
+
+    async fn serve(&self, gate: Arc<Gate>) {
+        self.inner.serve(gate).await;
     }
 
     fn pool(&self, tenant: Option<&Tenant>) -> Option<Arc<Pool>> {

@@ -20,8 +20,8 @@ pub use self::adapted::Adapted;
 pub use self::held::{Bytes, Held};
 pub use self::output::{Output, SMALL};
 use super::connection::{Connection, Pool};
-use super::limiter::Limiter;
-use super::meter::Meter;
+use super::gate::Gate;
+use crate::policy::failures::ticket::{Outcome, Role};
 
 use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault};
@@ -160,21 +160,11 @@ pub enum Verdict {
     Split,
     /// The trouble is ours, such as a full disk. The worker stops, and the job pays nothing.
     Broken(String),
-    /// The proxy turned one of its calls away, so its failure is not its own. It may have been `throttled`.
-    Postponed {
-        throttled: Option<Cause>,
-    },
+    /// The proxy turned one of its calls away, so its failure is not its own.
+    Postponed,
 }
 
 impl Verdict {
-    /// Whether the API throttled the request, or any job in it.
-    pub fn is_throttle(&self) -> bool {
-        match self {
-            Verdict::Each(answers) => answers.iter().any(|answer| answer.verdict.is_throttle()),
-            verdict => matches!(verdict, Verdict::Throttled { .. }),
-        }
-    }
-
     pub fn failed(fault: Fault, cause: impl Into<Cause>) -> Verdict {
         Verdict::Failed(Failure::sent(fault, cause))
     }
@@ -188,6 +178,31 @@ pub struct Reply {
     pub rest: Option<Duration>,
     /// For a job that makes its own calls, when the last was sent. Its outcome tells of the API as it was then.
     pub last_call_at: Option<Time>,
+}
+
+impl Reply {
+    /// What it tells the gate. A request is throttled if any job in it is.
+    pub fn outcome(&self) -> Outcome<'_> {
+        match &self.verdict {
+            Verdict::Done | Verdict::Next { .. } | Verdict::DeadEnd { .. } => Outcome::Passed,
+            Verdict::Failed(failure) => {
+                Outcome::Failed(failure, self.output.body.as_deref().unwrap_or_default())
+            }
+            Verdict::Throttled { advice, cause } => Outcome::Throttled {
+                advice: *advice,
+                cause,
+            },
+            Verdict::Each(answers) => {
+                let mut outcomes = answers.iter().map(Reply::outcome);
+                outcomes
+                    .rfind(|it| matches!(it, Outcome::Throttled { .. }))
+                    .unwrap_or(Outcome::Passed)
+            }
+            Verdict::Again(_) | Verdict::Split | Verdict::Broken(_) | Verdict::Postponed => {
+                Outcome::Inconclusive
+            }
+        }
+    }
 }
 
 impl From<Verdict> for Reply {
@@ -227,7 +242,12 @@ pub trait Handler: Send + Sync {
     async fn prepare(&self, _tenant: Option<&Tenant>) {}
 
     /// Runs beside the worker, and is dropped when that ends.
-    async fn serve(&self, _limiter: Arc<dyn Limiter>, _meter: Meter) {}
+    async fn serve(&self, _gate: Arc<Gate>) {}
+
+    /// Whether an attempt is one request, or a job that makes its own calls.
+    fn role(&self) -> Role {
+        Role::Request
+    }
 
     /// Where the connections for `tenant` come from. With no tenant, the pool that all jobs share, if there is one.
     fn pool(&self, _tenant: Option<&Tenant>) -> Option<Arc<Pool>> {

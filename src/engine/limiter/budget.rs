@@ -1,4 +1,4 @@
-//! The gate that every request passes, and the state that its keepers fill.
+//! The limits of the whole API, and the state that its keepers fill.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Once};
@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tracing::{info, warn};
 
-use super::permit::{Clearance, Issuer, Limiter, Outlook, Permit, Signal, Wish};
 use super::settings::Settings;
-use super::tenants::{Admission, Tenants};
-use crate::engine::connection::{Connection, Notice, Starts};
+use super::tenants::Tenants;
+use super::token::{Clearance, Expected, Issuer, Limiter, Outlook, Signal, Token, Wish};
+use crate::engine::connection::{Connection, Notice};
 use crate::engine::event::Event;
 use crate::engine::meter::{Blocker, Meter};
 use crate::engine::store::{Contended, Item, Names, Store};
@@ -79,8 +79,10 @@ pub struct State<P> {
     expected: Demand,
     /// The same, where jobs make their own calls. These need no tick.
     expected_starts: Demand,
-    /// False where only starts are charged to a quota.
-    charges_requests: bool,
+    /// The calls that wait at the gate, and could go.
+    expected_calls: usize,
+    /// Whether some quota counts requests, and not only their costs.
+    counts_requests: bool,
     /// The callers in order for a permit, and the cost that the first is asking for.
     callers: usize,
     first_cost: u64,
@@ -88,7 +90,7 @@ pub struct State<P> {
     recent_starts: VecDeque<Time>,
     pub balance: Option<Balance>,
     pub grant: Option<Grant>,
-    /// The cap on open requests, where neither a fleet nor the worker's slots keep it.
+    /// The cap on open requests, where no fleet shares it.
     own_cap: Option<usize>,
     pub open: usize,
     limit: Limit,
@@ -122,19 +124,25 @@ impl<P: Pace> State<P> {
 
     /// What the worker expects, or the callers in order if they are more.
     pub fn demand(&self) -> Demand {
-        if self.callers <= self.expected.jobs {
+        if self.callers() <= self.expected.jobs {
             return self.expected;
         }
-        Demand::of_callers(self.callers, self.first_cost, self.open)
+        Demand::of_callers(self.callers(), self.first_cost, self.open)
+    }
+
+    fn callers(&self) -> usize {
+        self.callers.max(self.expected_calls)
+    }
+
+    fn is_charged(&self, cost: u64) -> bool {
+        self.counts_requests || cost > 0
     }
 
     /// What the quotas must pay for. Calls go before starts, whose jobs they are finishing.
     pub fn charges(&self) -> Demand {
-        let requests = if self.charges_requests {
-            self.demand()
-        } else {
-            Demand::default()
-        };
+        let requests = Some(self.demand())
+            .filter(|it| self.is_charged(it.total_cost))
+            .unwrap_or_default();
         let starts = self.expected_starts;
         Demand {
             jobs: requests.jobs + starts.jobs,
@@ -148,13 +156,14 @@ impl<P: Pace> State<P> {
         }
     }
 
-    fn balance_for_requests(&mut self) -> Option<&mut Balance> {
-        self.balance.as_mut().filter(|_| self.charges_requests)
+    fn balance_for(&mut self, cost: u64) -> Option<&mut Balance> {
+        let is_charged = self.is_charged(cost);
+        self.balance.as_mut().filter(|_| is_charged)
     }
 
     fn written(&mut self, cost: u64, now: Time) {
         self.pace.written(now);
-        if let Some(balance) = self.balance_for_requests() {
+        if let Some(balance) = self.balance_for(cost) {
             balance.spend(Amount::one(cost), now);
         }
     }
@@ -178,7 +187,11 @@ impl<P: Pace> State<P> {
         } else {
             self.demand()
         };
-        if let Some(balance) = self.balance.as_ref().filter(|_| self.charges_requests) {
+        if let Some(balance) = self
+            .balance
+            .as_ref()
+            .filter(|_| self.is_charged(demand.total_cost))
+        {
             demand.jobs = balance.affordable(demand, now);
         }
         if let Some(grant) = &self.grant {
@@ -222,12 +235,11 @@ impl<P: Pace> Budget<P> {
             spacing: Spacing::new(settings.limit, settings.headroom, settings.burst),
             expected: Demand::default(),
             expected_starts: Demand::default(),
-            charges_requests: !settings.is_proxied
-                || settings.counts_tokens
-                || settings
-                    .quotas
-                    .iter()
-                    .any(|quota| quota.unit == Unit::Requests),
+            expected_calls: 0,
+            counts_requests: settings
+                .quotas
+                .iter()
+                .any(|quota| quota.unit == Unit::Requests),
             callers: 0,
             first_cost: 0,
             recent_starts: VecDeque::new(),
@@ -236,9 +248,7 @@ impl<P: Pace> Budget<P> {
                 .max_in_flight
                 .filter(|_| P::SHARED)
                 .map(|_| Grant::default()),
-            own_cap: settings
-                .max_in_flight
-                .filter(|_| !P::SHARED && settings.is_proxied),
+            own_cap: settings.max_in_flight.filter(|_| !P::SHARED),
             open: 0,
             limit: settings.limit,
             ceiling: None,
@@ -374,12 +384,8 @@ impl<P: Pace> Budget<P> {
         }
     }
 
-    /// `None` if the tenant's admission ended first. Only the first caller holds a connection.
-    async fn pass(
-        self: &Arc<Self>,
-        wish: &Wish<'_>,
-        admission: Option<Admission<'_>>,
-    ) -> Result<Option<Clearance>> {
+    /// `None` if the tenant's allowance ended first. Only the first caller holds a connection.
+    async fn pass(self: &Arc<Self>, wish: &Wish) -> Result<Option<Clearance>> {
         let mut early = if wish.connects_first {
             Some(wish.connect().await)
         } else {
@@ -390,7 +396,7 @@ impl<P: Pace> Budget<P> {
         self.change_demand(|state| state.first_cost = wish.cost);
         loop {
             self.unblocked().await?;
-            self.dial_for_callers(wish);
+
             let connected = match early.take() {
                 Some(early) => early,
                 None => wish.connect().await,
@@ -402,7 +408,7 @@ impl<P: Pace> Budget<P> {
             let granted_at = tokio::select! {
                 biased;
                 () = connection.lost() => continue,
-                granted_at = self.tick(wish.cost, admission.as_ref()) => granted_at?,
+                granted_at = self.tick(wish.cost, wish.tenant.as_ref()) => granted_at?,
             };
             return Ok(granted_at.map(|at| self.grant(wish, connection, at)));
         }
@@ -429,7 +435,7 @@ impl<P: Pace> Budget<P> {
             .filter(|_| can_go_stale)
             .map(|patience| self.meter.clock.instant(granted_at + patience));
         Clearance::Granted(
-            self.permit(wish, true, granted_at),
+            self.token(wish, true, granted_at),
             connection.permitted(written, use_by),
         )
     }
@@ -452,31 +458,16 @@ impl<P: Pace> Budget<P> {
         self.wait_for(look).await
     }
 
-    /// A worker says what it will start. Those who make their own calls only line up.
-    fn dial_for_callers(&self, wish: &Wish) {
-        if let Some(pool) = wish
-            .pool
-            .filter(|_| self.settings.is_proxied && !wish.connects_first)
-        {
-            let state = self.state.lock();
-            let room = state.cap(self.now()).saturating_sub(state.open);
-            pool.expect(Starts {
-                jobs: state.callers.min(room),
-                per_second: state.spacing.per_second(),
-            });
-        }
-    }
-
     /// Returns the time of passing every limit.
-    async fn tick(&self, cost: u64, admission: Option<&Admission<'_>>) -> Result<Option<Time>> {
+    async fn tick(&self, cost: u64, tenant: Option<&Tenant>) -> Result<Option<Time>> {
         let look = |state: &mut State<P>, now: Time| {
-            if admission.is_some_and(|admission| !admission.holds(now)) {
+            if tenant.is_some_and(|tenant| self.tenants.leave(tenant, now).now == 0) {
                 return Due::Now(None);
             }
             if let Due::At(due) = self.admit(state, cost, now) {
                 return Due::At(due);
             }
-            admission.inspect(|admission| admission.spend(now));
+            tenant.inspect(|tenant| self.tenants.spend(tenant, now));
             Due::Now(Some(now))
         };
         self.wait_for(look).await
@@ -504,8 +495,8 @@ impl<P: Pace> Budget<P> {
         }
     }
 
-    fn permit(self: &Arc<Self>, wish: &Wish, is_for_request: bool, granted_at: Time) -> Permit {
-        Permit {
+    fn token(self: &Arc<Self>, wish: &Wish, is_for_request: bool, granted_at: Time) -> Token {
+        Token {
             issuer: self.clone(),
             granted_at,
             is_for_request,
@@ -520,7 +511,7 @@ impl<P: Pace> Budget<P> {
             .pop_front_if(|at| now - *at >= FIRST_CALL_TAKES)
             .is_some()
         {}
-        let callers = state.callers + state.recent_starts.len();
+        let callers = state.callers() + state.recent_starts.len();
         let is_admitted = now >= state.blocked_until()
             && may_start_beside(callers, state.own_per_second())
             && state
@@ -546,7 +537,7 @@ impl<P: Pace> Budget<P> {
         }
         self.resume(state, now);
         let out_of_quota = state
-            .balance_for_requests()
+            .balance_for(cost)
             .is_some_and(|balance| !balance.covers(cost, now));
         if out_of_quota || state.is_at_cap(now) {
             return Due::NEVER;
@@ -554,7 +545,7 @@ impl<P: Pace> Budget<P> {
         if let later @ Due::At(_) = state.pace.admit(state.spacing, &state.control, now) {
             return later;
         }
-        if let Some(balance) = state.balance_for_requests() {
+        if let Some(balance) = state.balance_for(cost) {
             balance.take(Amount::one(cost));
         }
         state.open += 1;
@@ -569,29 +560,26 @@ impl<P: Pace> Limiter for Budget<P> {
         &self.settings
     }
 
-    fn expect(&self, demand: Demand) {
-        self.change_demand(|state| match self.settings.is_proxied {
-            true => state.expected_starts = demand,
-            false => state.expected = demand,
+    fn expect(&self, expected: Expected) {
+        self.change_demand(|state| match expected {
+            Expected::Requests(demand) => state.expected = demand,
+            Expected::Starts(demand) => state.expected_starts = demand,
+            Expected::Calls(calls) => state.expected_calls = calls,
         });
     }
 
-    async fn acquire(self: Arc<Self>, wish: Wish<'_>) -> Result<Clearance> {
+    async fn acquire(self: Arc<Self>, wish: Wish) -> Result<Clearance> {
         loop {
-            let admission = match &wish.tenant {
-                Some(tenant) => Some(self.tenants.admit(tenant).await),
-                None => None,
-            };
-            if let Some(clearance) = self.pass(&wish, admission).await? {
+            if let Some(tenant) = &wish.tenant {
+                self.tenants.until_allowed(tenant).await;
+            }
+            if let Some(clearance) = self.pass(&wish).await? {
                 return Ok(clearance);
             }
         }
     }
 
-    async fn start(self: Arc<Self>, wish: Wish<'_>) -> Result<Clearance> {
-        if !self.settings.is_proxied {
-            return self.acquire(wish).await;
-        }
+    async fn start(self: Arc<Self>, wish: Wish) -> Result<Clearance> {
         self.unblocked().await?;
         let connection = match wish.connect().await {
             Ok(connection) => connection,
@@ -601,7 +589,7 @@ impl<P: Pace> Limiter for Budget<P> {
             .wait_for(|state, now| Self::admit_start(state, wish.cost, now))
             .await?;
         Ok(Clearance::Granted(
-            self.permit(&wish, false, granted_at),
+            self.token(&wish, false, granted_at),
             connection,
         ))
     }
@@ -640,6 +628,7 @@ impl<P: Pace> Limiter for Budget<P> {
             ceiling: state.ceiling,
             whole_per_second: state.spacing.per_second(),
             own_per_second: state.own_per_second() + f64::from(self.settings.burst - 1),
+            room: state.cap(now).saturating_sub(state.open),
             blocker: blockers
                 .into_iter()
                 .find_map(|(blocker, is_on)| is_on.then_some(blocker)),

@@ -1,4 +1,4 @@
-//! Permits to send. A [`Budget`] grants them from what its keepers have secured in a store.
+//! Tokens, each of which pays for a request. A [`Budget`] grants them from what its keepers have secured in a store.
 //!
 //! Each limit has a file here for its I/O, and one of the same name in `policy::limits` for its decisions.
 
@@ -8,14 +8,14 @@ mod budget;
 mod control;
 mod in_flight;
 mod pacer;
-mod permit;
 mod quota;
 mod reservation;
 mod settings;
 mod tenants;
+mod token;
 mod watch;
 
 pub use self::budget::Budget;
-pub use self::permit::{Clearance, Limiter, Outlook, Permit, Signal, Wish};
 pub use self::settings::{COSTLESS, Settings, TENANTLESS};
 pub use self::tenants::Tenants;
+pub use self::token::{Clearance, Expected, Limiter, Outlook, Signal, Token, Wish};

@@ -25,8 +25,6 @@ pub struct Settings {
     /// Across the fleet. One process enforces its own with its slots.
     pub max_in_flight: Option<usize>,
     pub tenants: TenantLimits,
-    /// Whether jobs make their own calls. Each call then takes a permit, and a job's start only pays its cost.
-    pub is_proxied: bool,
     /// From `--cost tokens`. A job's own calls then have costs too.
     pub counts_tokens: bool,
 }

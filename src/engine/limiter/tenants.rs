@@ -1,7 +1,6 @@
-//! The gate that a tenant's request passes before the budget's, with an account for each tenant that has work.
+//! The limits that a tenant's request meets before the budget's, with an account for each tenant that has work.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -11,16 +10,10 @@ use crate::engine::meter::Meter;
 use crate::model::tenant::Tenant;
 use crate::model::time::{Time, ms, secs};
 use crate::policy::limits::demand::may_start_beside;
-use crate::policy::limits::tenant::{Account, Board, Holdup, Leave, Places, Refused, Surplus};
+use crate::policy::limits::tenant::{Account, Board, Leave, Places, Refused, Surplus};
 
 pub(super) struct Entry {
     pub(super) account: Account,
-    /// What the worker says that it could start.
-    expected: usize,
-    /// The callers that wait for a permit, and those of them that are past this gate.
-    callers: usize,
-    admitted: usize,
-    in_order: Arc<tokio::sync::Mutex<()>>,
     /// Its place in `renewals`.
     renewal: Time,
 }
@@ -44,7 +37,7 @@ pub struct Tenants {
     is_shared: bool,
     pub(super) meter: Meter,
     pub(super) state: Mutex<State>,
-    /// For those who wait at the gate.
+    /// For those who wait for a tenant.
     pub(super) opened: Notify,
     /// For the two keepers.
     pub(super) board_is_due: Notify,
@@ -66,27 +59,31 @@ impl Tenants {
 
     /// Whether sends must be booked in the table, which costs calls and keeps them from other tasks.
     pub fn are_booked(&self) -> bool {
-        self.is_shared && self.settings.tenants.is_limiting() && !self.settings.is_proxied
+        self.is_shared && self.settings.tenants.is_limiting()
     }
 
-    /// The worker has `jobs` that wait only for their tenant and a permit.
-    pub fn expect(&self, tenant: &Tenant, jobs: usize, now: Time) -> Leave {
+    /// There are `requests` that wait only for their tenant and a token.
+    pub fn expect(&self, tenant: &Tenant, requests: usize, now: Time) -> Leave {
         self.change(tenant, now, |entry, is_known| {
-            if self.settings.is_proxied {
-                return leave_to_start(entry, is_known, now);
-            }
-            entry.expected = jobs;
+            entry.account.jobs = requests;
             leave(entry, is_known, now)
+        })
+    }
+
+    pub fn leave(&self, tenant: &Tenant, now: Time) -> Leave {
+        self.change(tenant, now, |entry, is_known| leave(entry, is_known, now))
+    }
+
+    /// For jobs that make their own calls.
+    pub fn leave_to_start(&self, tenant: &Tenant, now: Time) -> Leave {
+        self.change(tenant, now, |entry, is_known| {
+            leave_to_start(entry, is_known, now)
         })
     }
 
     /// If there are none yet, the tenant is among the changed once there are.
     pub fn places(&self, tenant: &Tenant, surplus: Surplus, now: Time) -> Option<Places> {
         self.change(tenant, now, |entry, _| entry.account.places(surplus, now))
-    }
-
-    pub fn holdup(&self, tenant: &Tenant, now: Time) -> Option<Holdup> {
-        self.change(tenant, now, |entry, _| entry.account.leave(now).holdup)
     }
 
     pub fn take_changed(&self) -> BTreeSet<Tenant> {
@@ -104,37 +101,25 @@ impl Tenants {
         }
     }
 
-    /// Waits until the tenant may send one more than its callers ahead. They are served in the order they came.
-    pub(super) async fn admit<'a>(&'a self, tenant: &'a Tenant) -> Admission<'a> {
+    /// Only one request of a tenant waits here. The others are behind it in their queue.
+    pub(super) async fn until_allowed(&self, tenant: &Tenant) {
         let clock = &self.meter.clock;
-        let in_order = self.change(tenant, clock.now(), |entry, _| {
-            entry.callers += 1;
-            entry.in_order.clone()
-        });
-        let mut admission = Admission {
-            tenants: self,
-            tenant,
-            is_granted: false,
-        };
-        let _locked = in_order.lock().await;
         loop {
             let opened = self.opened.notified();
-            let now = clock.now();
-            let changes_at = self.change(tenant, now, |entry, is_known| {
-                let leave = leave(entry, is_known, now);
-                admission.is_granted = leave.now > entry.admitted;
-                entry.admitted += usize::from(admission.is_granted);
-                leave.changes_at
-            });
-            if admission.is_granted {
-                return admission;
+            let leave = self.leave(tenant, clock.now());
+            if leave.now > 0 {
+                return;
             }
             tokio::select! {
                 biased;
                 () = opened => {}
-                () = clock.sleep_until(changes_at) => {}
+                () = clock.sleep_until(leave.changes_at) => {}
             }
         }
+    }
+
+    pub(super) fn spend(&self, tenant: &Tenant, now: Time) {
+        self.change(tenant, now, |entry, _| entry.account.sent(now));
     }
 
     pub(super) fn hear(&self, tenant: &Tenant, sent_at: Time, signal: Signal) {
@@ -201,15 +186,11 @@ impl Tenants {
             }
             Box::new(Entry {
                 account,
-                expected: 0,
-                callers: 0,
-                admitted: 0,
-                in_order: Arc::default(),
+
                 renewal: Time::NEVER,
             })
         });
         let outcome = change(entry, board.is_some());
-        entry.account.jobs = entry.expected.max(entry.callers);
 
         let due = entry.account.renewal_due(now);
         if due != entry.renewal {
@@ -231,7 +212,6 @@ fn leave(entry: &Entry, is_known: bool, now: Time) -> Leave {
     }
 }
 
-/// For jobs that make their own calls.
 fn leave_to_start(entry: &Entry, is_known: bool, now: Time) -> Leave {
     let leave = entry.account.leave(now);
     if leave.holdup.is_some() {
@@ -239,7 +219,7 @@ fn leave_to_start(entry: &Entry, is_known: bool, now: Time) -> Leave {
     }
     let per_second = secs(1).div_duration_f64(leave.gap);
     let most = (per_second.ceil() as usize).min(leave.cap.unwrap_or(usize::MAX));
-    let soon = if may_start_beside(entry.callers, per_second) {
+    let soon = if may_start_beside(entry.account.jobs, per_second) {
         most
     } else {
         0
@@ -250,41 +230,5 @@ fn leave_to_start(entry: &Entry, is_known: bool, now: Time) -> Leave {
         from: now,
         changes_at: now + ms(100),
         ..leave
-    }
-}
-
-/// A caller's place at its tenant's gate, and then past it.
-pub(super) struct Admission<'a> {
-    tenants: &'a Tenants,
-    tenant: &'a Tenant,
-    is_granted: bool,
-}
-
-impl Admission<'_> {
-    /// The tenant's leave may have ended while its caller waited for the budget.
-    pub fn holds(&self, now: Time) -> bool {
-        self.tenants.change(self.tenant, now, |entry, is_known| {
-            leave(entry, is_known, now).now > 0
-        })
-    }
-
-    pub fn spend(&self, now: Time) {
-        self.tenants
-            .change(self.tenant, now, |entry, _| entry.account.sent(now));
-    }
-}
-
-impl Drop for Admission<'_> {
-    fn drop(&mut self) {
-        let others_wait =
-            self.tenants
-                .change(self.tenant, self.tenants.meter.clock.now(), |entry, _| {
-                    entry.callers -= 1;
-                    entry.admitted -= usize::from(self.is_granted);
-                    entry.callers > 0
-                });
-        if others_wait {
-            self.tenants.opened.notify_waiters();
-        }
     }
 }

@@ -22,8 +22,8 @@ impl Worker {
         }
         let lanes = self.scheduler.lanes();
         let total = lanes.total;
-        let judge = self.judging.judge();
-        let outage = judge.scopes().api().trouble().map(Blocker::from);
+        let scopes = self.gate.scopes();
+        let outage = scopes.api().trouble().map(Blocker::from);
         let plumbing =
             (self.is_clogged() || self.receiver.is_failing()).then_some(Blocker::Plumbing);
         self.meter.set(Gauges {
@@ -37,7 +37,7 @@ impl Worker {
             deferred: total.deferred.jobs + self.judging.jobs(),
             held: self.jobs(),
             blocker: outlook.blocker.max(outage).max(plumbing),
-            doubt_ends: judge
+            doubt_ends: scopes
                 .doubt_ends(now)
                 .filter(|_| outage.is_some() || total.sendable.fresh == 0),
             limit_per_second: outlook.limit.per_second(),
@@ -59,9 +59,9 @@ impl Worker {
             .filter(|_| now - self.listed_at >= ms(500))
         {
             self.listed_at = now;
-            let mut held_up = lanes.iter().filter_map(|(owner, lane, _)| {
-                held_up(owner.as_ref()?, lane, judge.scopes().of(owner))
-            });
+            let mut held_up = lanes
+                .iter()
+                .filter_map(|(owner, lane, _)| held_up(owner.as_ref()?, lane, scopes.of(owner)));
             let mut figures = self.meter.figures();
             let last = [last_placed.clone(), figures.slowest_tenant.clone()]
                 .into_iter()

@@ -11,21 +11,21 @@ use super::request::Request;
 use super::send::{Answered, Running};
 use super::settings::{Parts, Settings};
 use crate::engine::event::Event;
+use crate::engine::gate::Gate;
 use crate::engine::handler::{Hop, Output, Reply, Verdict};
-use crate::engine::limiter::{Permit, Signal};
 use crate::engine::meter::Meter;
 use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::message::Step;
 use crate::model::tenant::Owner;
-use crate::model::text::with_reply;
+
 use crate::model::time::{Time, ms, secs};
 use crate::model::tries::Tries;
 use crate::policy::failures::backoff::Backoff;
 use crate::policy::failures::breaker::Trouble;
 use crate::policy::failures::judge::{self, Judge, Prospect, Ruled, Ruling};
-use crate::policy::failures::scopes::{Throttle, Ticket};
+use crate::policy::failures::ticket::{Outcome, Role, Ticket};
 
 /// A failure that was not the job's own says nothing against trying it soon.
 const LONGEST_FREE_WAIT: Duration = secs(20);
@@ -44,6 +44,7 @@ pub struct Failed {
 }
 
 pub struct Judging {
+    gate: Arc<Gate>,
     judge: Judge<Failed>,
     /// The jobs of the requests that the judge has.
     unruled: usize,
@@ -60,19 +61,18 @@ impl Judging {
         let Settings {
             max_attempts,
             max_outage,
-            until_empty,
             watch_for_typo,
             backoff,
             ..
         } = *settings;
         let settings = judge::Settings {
             max_attempts,
-            max_outage,
-            is_awaited: until_empty,
+
             watch_for_typo,
         };
         Judging {
             judge: Judge::new(settings, parts.meter.clock.now()),
+            gate: parts.gate.clone(),
             unruled: 0,
             meter: parts.meter.clone(),
             backoff,
@@ -91,133 +91,82 @@ impl Judging {
         self.unruled + self.onward.len()
     }
 
-    pub fn sent(&mut self, request: &mut Request, now: Time) -> Ticket {
-        let is_drawn = std::mem::take(&mut request.is_drawn);
-        self.judge
-            .sent(request.owner(), &request.history(), is_drawn, now)
-    }
-
     /// For a request that had its turn, and could not be sent.
-    pub fn barred(&mut self, mut request: Request, failure: Failure, now: Time) {
-        let ticket = self.sent(&mut request, now);
+    pub fn barred(
+        &mut self,
+        Running {
+            mut request,
+            mut permit,
+        }: Running,
+        failure: Failure,
+        now: Time,
+    ) {
         if failure.fault == Fault::Unavailable {
             self.meter.emit(Event::Answered { status: None });
         }
-        self.fail(request, failure, None, Output::default(), ticket, now);
+        let mut history = request.history();
+        permit.report(
+            Outcome::Failed(&failure, ""),
+            None,
+            &mut history,
+            request.first().about(),
+        );
+        request.set_history(history);
+        self.fail(
+            request,
+            failure,
+            None,
+            Output::default(),
+            &permit.ticket,
+            now,
+        );
     }
 
     pub fn take(&mut self, Answered { running, mut reply }: Answered, now: Time) -> Result<()> {
         let Running {
             request,
-            mut ticket,
-            permit,
+            mut permit,
         } = running;
-        reply.output.took = now - ticket.sent_at;
-        ticket.sent_at = reply.last_call_at.unwrap_or(ticket.sent_at);
-        self.count(&reply, &permit);
-        if !reply.verdict.is_throttle() {
-            permit.answered(Signal::Admitted { rest: reply.rest });
-            self.take_evidence(&reply.verdict, &ticket, &request.history(), now);
-        }
-        self.move_on(request, reply, ticket, &permit, now)
-    }
-
-    fn count(&self, reply: &Reply, permit: &Permit) {
-        self.meter.emit(Event::Replied {
-            took: reply.output.took,
-        });
-        let status = reply.output.status;
-        let is_unanswered = match &reply.verdict {
-            Verdict::Failed(failure) => failure.was_sent && failure.fault.may_be_an_outage(),
-            _ => false,
-        };
-        if permit.is_for_request && (status.is_some() || is_unanswered) {
-            self.meter.emit(Event::Answered { status });
-        }
-    }
-
-    /// Failures and throttles reach the judge with their jobs, since it must rule on them.
-    fn take_evidence(&mut self, verdict: &Verdict, ticket: &Ticket, history: &History, now: Time) {
-        match verdict {
-            Verdict::Done | Verdict::Next { .. } | Verdict::DeadEnd { .. } | Verdict::Each(_) => {
-                self.judge.passed(ticket, history, now)
-            }
-            Verdict::Again(_)
-            | Verdict::Split
-            | Verdict::Broken(_)
-            | Verdict::Postponed { throttled: None } => self.judge.said_nothing(ticket, now),
-            Verdict::Postponed {
-                throttled: Some(cause),
-            } => self.judge.held_back(ticket, cause, now),
-            Verdict::Throttled { .. } | Verdict::Failed(_) => {}
-        }
-    }
-
-    fn move_on(
-        &mut self,
-        mut request: Request,
-        Reply {
+        reply.output.took = now - permit.ticket.sent_at;
+        permit.ticket.sent_at = reply.last_call_at.unwrap_or(permit.ticket.sent_at);
+        self.count(&reply, permit.ticket.role);
+        let mut history = request.history();
+        let place = permit.report(
+            reply.outcome(),
+            reply.rest,
+            &mut history,
+            request.first().about(),
+        );
+        let Reply {
             verdict, output, ..
-        }: Reply,
-        ticket: Ticket,
-        permit: &Permit,
-        now: Time,
-    ) -> Result<()> {
+        } = reply;
+        let ticket = &permit.ticket;
+        let rest = match verdict {
+            Verdict::Each(answers) => self.take_each(request, answers, output.took, ticket, now),
+            verdict => Some((request, verdict)),
+        };
+        let Some((mut request, verdict)) = rest else {
+            return Ok(());
+        };
+        request.set_history(history);
         match verdict {
             Verdict::Done => self.end(request, None, output),
             Verdict::Failed(failure) => self.fail(request, failure, None, output, ticket, now),
-            Verdict::Throttled { advice, cause } => {
-                let mut history = request.history();
-                let throttle = self
-                    .judge
-                    .throttled(&ticket, &mut history, advice, &cause, now);
-                request.set_history(history);
-                let job = request.first().about();
-                let onward = match throttle {
-                    Throttle::GoesFirst => Onward::AtOnce,
-                    Throttle::GoesAhead => Onward::Ahead,
-                    Throttle::GoesSecond => Onward::Second,
-                    Throttle::Own => {
-                        self.meter.emit(Event::Throttled {
-                            job,
-                            cause: &cause,
-                            pause: None,
-                        });
-                        self.fail(
-                            request,
-                            Failure::of_own_throttle(&cause),
-                            advice,
-                            output,
-                            ticket,
-                            now,
-                        );
-                        return Ok(());
-                    }
-                };
-                permit.answered(Signal::Throttled {
-                    advice,
-                    cause: &cause,
-                    job,
-                });
-                request.note(output.as_try(&cause.text, now));
-                self.onward.push_back(onward(request));
-            }
-            Verdict::Each(answers) => {
-                if let Some((throttled, verdict)) =
-                    self.take_each(request, answers, output.took, &ticket, now)
-                {
-                    return self.move_on(
-                        throttled,
-                        Reply {
-                            output,
-                            ..verdict.into()
-                        },
-                        ticket,
-                        permit,
-                        now,
-                    );
+            Verdict::Throttled { advice, cause } => match place {
+                Some(place) => {
+                    request.note(output.as_try(&cause.text, now));
+                    self.onward.push_back(Onward::Throttled(place, request));
                 }
-            }
+                None => self.fail(
+                    request,
+                    Failure::of_own_throttle(&cause),
+                    advice,
+                    output,
+                    ticket,
+                    now,
+                ),
+            },
+            Verdict::Each(_) => unreachable!("an answer holds no answers"),
             Verdict::Split => self.onward.extend(request.halves().map(Onward::AtOnce)),
             Verdict::Again(hop) => {
                 if hop.has_new_keys != request.hop.has_new_keys && output.status.is_some() {
@@ -233,7 +182,7 @@ impl Judging {
                 self.onward.push_back(Onward::AtOnce(request));
                 return Err(anyhow!("{cause}"));
             }
-            Verdict::Postponed { .. } => {
+            Verdict::Postponed => {
                 let due = now + secs(1);
                 self.onward.push_back(Onward::Retry { request, due });
             }
@@ -254,6 +203,18 @@ impl Judging {
             }
         }
         Ok(())
+    }
+
+    fn count(&self, reply: &Reply, role: Role) {
+        let Output { took, status, .. } = reply.output;
+        self.meter.emit(Event::Replied { took });
+        let is_unanswered = match &reply.verdict {
+            Verdict::Failed(failure) => failure.was_sent && failure.fault.may_be_an_outage(),
+            _ => false,
+        };
+        if role == Role::Request && (status.is_some() || is_unanswered) {
+            self.meter.emit(Event::Answered { status });
+        }
     }
 
     /// Ends each job or rules on it, by its own answer. Returns a request of those that were throttled, and its verdict.
@@ -284,8 +245,14 @@ impl Judging {
                         output,
                     };
                     self.unruled += 1;
-                    self.judge
-                        .failed_alone(ticket.clone(), failure, history, failed, now);
+                    self.judge.failed_alone(
+                        &mut self.gate.scopes(),
+                        ticket.clone(),
+                        failure,
+                        history,
+                        failed,
+                        now,
+                    );
                 }
                 verdict => {
                     throttled.push(job);
@@ -314,7 +281,7 @@ impl Judging {
         failure: Failure,
         advice: Option<Duration>,
         mut output: Output,
-        ticket: Ticket,
+        ticket: &Ticket,
         now: Time,
     ) {
         let hop = &request.hop;
@@ -326,10 +293,9 @@ impl Judging {
         if request.size() > 1 || !matches!(failure.fault, Fault::Rejected | Fault::Hopeless) {
             output.shrink();
         }
-        let body = output.body.as_deref().unwrap_or_default();
-        let said = failure.cause.reworded(|text| with_reply(text, body));
+        let scopes = &mut self.gate.scopes();
         let is_shared_key = (request.owner().is_none() && failure.fault == Fault::Unauthorized)
-            || self.judge.scopes().api().trouble() == Some(Trouble::Credentials);
+            || scopes.api().trouble() == Some(Trouble::Credentials);
         if failure.fault.is_denial() && is_shared_key {
             self.meter.emit(Event::CredentialsRefused);
         }
@@ -342,7 +308,7 @@ impl Judging {
             output,
         };
         self.judge
-            .failed(ticket, failure, &said, history, failed, now);
+            .failed(scopes, ticket.clone(), failure, history, failed, now);
     }
 
     /// Moves the request on to `step`, if there is one, and sends `output` to be stored if it is a page.
@@ -374,7 +340,7 @@ impl Judging {
     pub fn review(&mut self, prospect: impl Fn(&Owner) -> Prospect, now: Time) -> Time {
         if self.judge.cases() > 0 && now - self.reviewed_at >= REVIEWS_APART {
             self.reviewed_at = now;
-            self.judge.review(prospect, now);
+            self.judge.review(&mut self.gate.scopes(), prospect, now);
         }
         if self.judge.cases() > 0 {
             now + 5 * REVIEWS_APART
@@ -388,7 +354,6 @@ impl Judging {
     }
 
     pub fn next_onward(&mut self, now: Time) -> Option<Onward> {
-        self.meter.announce(self.judge.take_changes());
         if self.onward.is_empty()
             && let Some(ruled) = self.judge.next_ruling()
         {
@@ -414,7 +379,7 @@ impl Judging {
         } = failed;
         self.unruled -= request.size();
         request.set_history(history);
-        let denial = self.judge.death_by_denial(request.owner(), now);
+        let denial = self.gate.scopes().death_by_denial(request.owner(), now);
         if denial.is_some() || ruling == Ruling::Dead {
             return self.end(request, denial.or(Some(cause.text)), output);
         }

@@ -7,6 +7,7 @@ use super::requests::{Counts, Delayed, Requests};
 use crate::model::fault::Failure;
 use crate::model::time::Time;
 use crate::policy::failures::draw::{Candidate, Draw};
+use crate::policy::failures::throttles::Place;
 use crate::policy::limits::demand::{Demand, Slots};
 use crate::policy::limits::tenant::Holdup;
 
@@ -80,10 +81,15 @@ impl Lane {
         );
     }
 
-    /// Another request goes first.
-    pub fn send_second(&mut self, request: Request) {
-        self.retries.push_back(request);
-        self.is_retrys_turn = false;
+    pub fn place(&mut self, request: Request, place: Place) {
+        match place {
+            Place::First => self.ahead.push_front(request),
+            Place::Ahead => self.ahead.push_back(request),
+            Place::Second => {
+                self.retries.push_back(request);
+                self.is_retrys_turn = false;
+            }
+        }
     }
 
     /// The number of the ready request that `draw` likes best, after its rank.

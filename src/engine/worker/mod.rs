@@ -27,6 +27,7 @@ mod setback;
 mod settings;
 mod shutdown;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -34,6 +35,7 @@ use anyhow::Result;
 
 use self::acknowledge::Acknowledger;
 use self::send::{Answered, Running, Sender};
+use super::gate::Gate;
 use super::limiter::Clearance;
 use crate::model::tenant::Owner;
 use crate::policy::failures::judge::Prospect;
@@ -57,6 +59,7 @@ pub struct Worker {
     recorder: Recorder,
     acknowledger: Acknowledger,
     leases: Leases,
+    gate: Arc<Gate>,
     settings: Settings,
     controls: Controls,
     meter: Meter,
@@ -79,6 +82,7 @@ impl Worker {
             recorder: Recorder::new(&parts),
             acknowledger: Acknowledger::new(&parts),
             leases: Leases::new(parts.queue),
+            gate: parts.gate,
             settings,
             controls,
             unpaced_at: parts.meter.clock.now(),
@@ -149,7 +153,7 @@ impl Worker {
             );
         }
         self.scheduler
-            .look_around(self.sender.slots(), self.judging.judge(), now);
+            .look_around(self.sender.slots(), &self.gate.scopes(), now);
         self.pass_on_departures(now);
 
         let is_clogged = self.is_clogged();
@@ -159,10 +163,11 @@ impl Worker {
         let hands = self.scheduler.hands(!is_leaving && !is_clogged);
         let hurry = is_closing || self.scheduler.awaits_own_return(now);
         let holds_jobs = self.scheduler.jobs() + self.sender.jobs() + self.judging.jobs() > 0;
+        let turn = self.scheduler.call(holds_jobs, &self.gate.scopes(), now);
         let next = [
             review,
+            turn,
             self.receiver.call(hands, now),
-            self.scheduler.call(holds_jobs, self.judging.judge(), now),
             self.recorder.call(hurry, now),
             self.acknowledger.call(&mut self.leases, hurry, now),
             self.leases.call(now),
@@ -190,7 +195,7 @@ impl Worker {
             .into_iter()
             .chain(std::iter::from_fn(|| self.sender.answer_now()))
         {
-            let ticket = &answered.running.ticket;
+            let ticket = &answered.running.permit.ticket;
             self.scheduler.answered(&ticket.owner, now - ticket.sent_at);
             self.judging.take(answered, now)?;
         }
@@ -219,27 +224,26 @@ impl Worker {
 
     fn start(&mut self, owner: &Owner, clearance: Clearance, now: Time) {
         let paid = match &clearance {
-            Clearance::Granted(permit, _) => permit.cost,
+            Clearance::Granted(token, _) => token.cost,
             Clearance::Barred(_) => u64::MAX,
         };
         let Some(mut request) = self.scheduler.dispatch(owner, paid, &mut self.leases, now) else {
             return;
         };
-        match clearance {
-            Clearance::Granted(permit, connection) => {
-                let ticket = self.judging.sent(&mut request, now);
-                self.sender.send(
-                    Running {
-                        request,
-                        ticket,
-                        permit,
-                    },
-                    connection,
-                );
-            }
-            Clearance::Barred(failure) => {
+        let is_drawn = std::mem::take(&mut request.is_drawn);
+        let (permit, connection) = self.gate.permit(
+            clearance,
+            owner,
+            self.gate.job_role,
+            &request.history(),
+            is_drawn,
+        );
+        let running = Running { request, permit };
+        match connection {
+            Ok(connection) => self.sender.send(running, connection),
+            Err(failure) => {
                 self.scheduler.answered(owner, Duration::ZERO);
-                self.judging.barred(request, failure, now);
+                self.judging.barred(running, failure, now);
             }
         }
     }

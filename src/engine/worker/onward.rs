@@ -7,14 +7,13 @@ use crate::engine::handler::{Held, Output};
 use crate::model::message::Stamp;
 use crate::model::record::Ending;
 use crate::model::time::Time;
+use crate::policy::failures::throttles::Place;
 
 pub enum Onward {
     Departs(Departure),
-    /// It is its tenant queue's next: its attempt goes on with another request, or the API has said when there is room for it.
+    /// Its attempt goes on with another request, before any other.
     AtOnce(Request),
-    /// After a pause it goes before the requests that were not throttled, or after one of them.
-    Ahead(Request),
-    Second(Request),
+    Throttled(Place, Request),
     Retry {
         request: Request,
         due: Time,

@@ -12,19 +12,19 @@ use super::request::Request;
 use super::settings::{Parts, Settings};
 use crate::engine::connection::Connection;
 use crate::engine::event::Event;
+use crate::engine::gate::Permit;
 use crate::engine::handler::{Handler, Reply, Verdict};
-use crate::engine::limiter::Permit;
 use crate::engine::meter::Meter;
 use crate::model::fault::Fault;
 use crate::model::text::span;
 use crate::model::time::Time;
-use crate::policy::failures::scopes::Ticket;
+use crate::policy::failures::ticket::Role;
 use crate::policy::limits::demand::Slots;
 
 /// A request that has been sent.
 pub struct Running {
     pub request: Request,
-    pub ticket: Ticket,
+
     pub permit: Permit,
 }
 
@@ -82,11 +82,11 @@ impl Sender {
         self.running
             .values()
             .next()
-            .map(|running| running.ticket.sent_at)
+            .map(|running| running.permit.ticket.sent_at)
     }
 
     pub fn send(&mut self, running: Running, connection: Connection) {
-        if running.permit.is_for_request {
+        if running.permit.ticket.role == Role::Request {
             self.meter.emit(Event::Sent);
         }
         let handler = self.handler.clone();

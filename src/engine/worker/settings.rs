@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
+use crate::engine::gate::Gate;
 use crate::engine::handler::Handler;
-use crate::engine::limiter::Limiter;
 use crate::engine::meter::Meter;
 use crate::engine::queue::Queue;
 use crate::engine::sink::Sink;
 use crate::engine::store::Store;
 use crate::policy::failures::backoff::Backoff;
-use crate::policy::failures::judge::Halt;
+use crate::policy::failures::halt::Halt;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -36,7 +36,7 @@ pub struct Settings {
 
 pub struct Parts {
     pub queue: Arc<dyn Queue>,
-    pub limiter: Arc<dyn Limiter>,
+    pub gate: Arc<Gate>,
     pub handler: Arc<dyn Handler>,
     pub sink: Option<Arc<dyn Sink>>,
     pub cancellations: Option<Notices>,

@@ -11,7 +11,7 @@ use super::request::Request;
 use super::settings::Stop;
 use crate::model::text::{plural, span};
 use crate::model::time::{Time, secs};
-use crate::policy::failures::judge::Halt;
+use crate::policy::failures::halt::Halt;
 
 /// For the last writes and acknowledgements. With the default grace, it ends inside Fargate's 120 s.
 const FLUSH: Duration = secs(8);
@@ -36,7 +36,7 @@ impl Worker {
         if self.controls.stop.is_cancelled() {
             return Some(Stop::Signalled);
         }
-        let judge = self.judging.judge();
+        let scopes = self.gate.scopes();
         let halt = match self.receiver.take_left() {
             Some(0) => return Some(Stop::Drained),
             Some(_) => {
@@ -46,16 +46,16 @@ impl Worker {
                     .iter()
                     .filter(|(_, _, load)| load.hopeless + load.hopeless_away > 0);
                 let named = hopeless.filter_map(|(owner, ..)| {
-                    Some((owner.clone()?, judge.scopes().of(owner).said.clone()))
+                    Some((owner.clone()?, scopes.of(owner).said.clone()))
                 });
                 let tenants: Vec<_> = named.collect();
                 if tenants.is_empty() {
-                    judge.halt(&None)
+                    scopes.halt(&None)
                 } else {
                     Some(Halt::Tenants(tenants))
                 }
             }
-            None => judge.halt_all(),
+            None => self.judging.judge().halt_all(&scopes),
         };
         halt.map(Stop::Halted)
     }

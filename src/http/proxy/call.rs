@@ -11,16 +11,16 @@ use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 
 use super::body::Peeked;
-use super::door::Sent;
+
 use super::headers::{Rewriter, remove_hop_by_hop};
 use super::jobs::Calls;
 use super::refusal::Refusal;
 use super::{Proxy, Session, guard};
 use crate::engine::connection::{Body, Connection, Lost, whole_body};
 use crate::engine::event::{About, Event};
-use crate::engine::handler::{Hop, Readiness, Verdict};
-use crate::engine::limiter::{Clearance, Limiter, Permit, Signal, Wish};
-use crate::engine::meter::Meter;
+use crate::engine::gate::{Gate, Permit};
+use crate::engine::handler::{Hop, Readiness, Reply, Verdict};
+use crate::engine::limiter::{Clearance, Wish};
 use crate::http::base::Base;
 use crate::http::credentials::Keys;
 use crate::http::wire::{Exchange, Purpose, after_loss, ask_only_for_gzip, check_coding};
@@ -29,7 +29,8 @@ use crate::model::history::History;
 use crate::model::tenant::Tenant;
 use crate::model::time::{Time, ms, secs};
 
-use crate::policy::failures::scopes::Throttle;
+use crate::policy::failures::throttles::Place;
+use crate::policy::failures::ticket::{Outcome, Role};
 use crate::policy::limits::tenant::Holdup;
 use crate::policy::replies::meaning::Meaning;
 use crate::policy::tokens;
@@ -46,8 +47,7 @@ const THROTTLE_BYTES: usize = 16 << 10;
 /// A proxy that is serving.
 pub struct Gateway {
     pub proxy: Arc<Proxy>,
-    pub limiter: Arc<dyn Limiter>,
-    pub meter: Meter,
+    pub gate: Arc<Gate>,
 }
 
 pub struct Call {
@@ -65,15 +65,19 @@ pub struct Call {
 struct Progress {
     hop: Hop,
     history: History,
-    throttle: Option<Throttle>,
+    /// Set if its last request was throttled.
+    place: Option<Place>,
     /// Whether its body is in hand, so that it can be sent again.
     is_kept: bool,
     cost: u64,
 }
 
-enum Outcome {
-    Answered(Response<Body>),
-    Again,
+/// The API's reply, as far as it has been read.
+struct Answer {
+    response: Response<Peeked>,
+    connection: Connection,
+    url: String,
+    keys: Arc<Keys>,
 }
 
 impl Gateway {
@@ -87,13 +91,13 @@ impl Gateway {
             ask_only_for_gzip(headers);
         }
         let (mut body, _room) = self.keep(body).await?;
-        let arrived_at = self.meter.clock.now();
+        let arrived_at = self.gate.meter.clock.now();
         let mut progress = Progress {
             is_kept: body.rest.is_none(),
             cost: self.cost(&body),
             ..Progress::default()
         };
-        if let Some(cause) = self.limiter.settings().refusal(progress.cost) {
+        if let Some(cause) = self.gate.limiter.settings().refusal(progress.cost) {
             return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, cause));
         }
         if call
@@ -105,22 +109,35 @@ impl Gateway {
         }
         loop {
             let clearance = self.wait_to_send(&call, &progress, arrived_at).await?;
-            let sent = self
-                .proxy
-                .door
-                .sent(&call.tenant, &progress.history, &self.meter);
-            let granted = match clearance {
-                Clearance::Granted(permit, connection) => (permit, connection),
-                Clearance::Barred(failure) => return Err(call.failed(failure, sent)),
-            };
+            // Callers come in no order of ours, so any call can be a control.
+            let (mut permit, connection) = self.gate.permit(
+                clearance,
+                &call.tenant,
+                call.role(),
+                &progress.history,
+                true,
+            );
             let body = Peeked {
                 start: body.start.clone(),
                 rest: body.rest.take(),
             };
-            if let Outcome::Answered(response) =
-                self.send(&call, body, granted, sent, &mut progress).await?
-            {
-                return Ok(response);
+            let (reply, answer) = match connection {
+                Ok(connection) => self.send(&call, body, connection, &progress).await?,
+                Err(failure) => (Verdict::Failed(failure).into(), None),
+            };
+            let goes_again = call.report(&reply, &mut permit, &mut progress);
+            match (answer, reply.verdict) {
+                (Some(answer), _) if goes_again && progress.is_kept => {
+                    if answer.response.body().rest.is_none() {
+                        answer.connection.finish().await;
+                    }
+                }
+                (None, _) if goes_again && progress.is_kept => {}
+                (Some(answer), _) => {
+                    call.tell_job(|calls| calls.was_turned_away |= goes_again);
+                    return Ok(self.pass_back(&call, answer, permit));
+                }
+                (None, verdict) => return Err(refusal_of(verdict)),
             }
         }
     }
@@ -173,13 +190,11 @@ impl Gateway {
         progress: &Progress,
         arrived_at: Time,
     ) -> Result<Clearance, Refusal> {
-        let Proxy {
-            door, wire, wait, ..
-        } = &*self.proxy;
+        let Proxy { wire, wait, .. } = &*self.proxy;
         let tenant = call.tenant.as_ref();
-        let place = door.enter(&call.tenant, progress.throttle);
-        let place = place.ok_or_else(|| self.turned_away(call, "too many calls are waiting"))?;
-        let clear = || async {
+        let caller = self.gate.enter(&call.tenant, call.role(), progress.place);
+        let caller = caller.ok_or_else(|| self.turned_away(call, "too many calls are waiting"))?;
+        let prepare = || async {
             if wire
                 .credentials
                 .readiness(tenant)
@@ -187,21 +202,17 @@ impl Gateway {
             {
                 wire.credentials.fetch(tenant, &Keys::default()).await;
             }
-            if let Err(failure) = wire.credentials.readiness(tenant) {
-                return Ok(Clearance::Barred(failure));
-            }
-            let pool = wire.pool(tenant);
-            let wish = Wish {
+            wire.credentials.readiness(tenant)?;
+            Ok(Wish {
                 cost: progress.cost,
                 tenant: tenant.cloned(),
-                pool: pool.as_ref(),
+                pool: wire.pool(tenant),
                 connects_first: wire.hosts.are_per_tenant(),
                 new_since: progress.hop.stale_at,
                 can_ask_again: progress.is_kept && progress.hop.can_ask_again(),
-            };
-            self.limiter.clone().acquire(wish).await
+            })
         };
-        let clock = &self.meter.clock;
+        let clock = &self.gate.meter.clock;
         let deadline = || {
             call.session
                 .iter()
@@ -216,167 +227,139 @@ impl Gateway {
         };
         tokio::select! {
             biased;
-            cleared = place.when_open(clear) => cleared.map_err(|error| Refusal::later(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}"), secs(5))),
+            cleared = caller.clear(prepare) => cleared.map_err(|error| Refusal::later(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}"), secs(5))),
             () = too_long => Err(self.turned_away(call, "no permit came within --proxy-wait")),
         }
     }
 
     /// Tells the caller when a permit is next likely.
     fn turned_away(&self, call: &Call, cause: &str) -> Refusal {
-        let now = self.meter.clock.now();
-        let mut until = self.limiter.control().throttle.until;
+        let now = self.gate.meter.clock.now();
+        let mut until = self.gate.limiter.control().throttle.until;
         if let Some(tenant) = &call.tenant
             && let Some(Holdup::Throttled { until: own, .. }) =
-                self.limiter.tenants().holdup(tenant, now)
+                self.gate.limiter.tenants().leave(tenant, now).holdup
         {
             until = until.max(own);
         }
-        until = until.max(self.proxy.door.next_send(&call.tenant));
-        call.tell_job(|calls| calls.throttled = self.proxy.door.throttle(&call.tenant));
+        until = until.max(self.gate.scopes().next_send(&call.tenant, call.role(), now));
         Refusal::later(StatusCode::TOO_MANY_REQUESTS, cause, until - now)
     }
 
+    /// Makes one request. It has no answer if no reply came that could be passed on.
     async fn send(
         &self,
         call: &Call,
         body: Peeked,
-        (permit, connection): (Permit, Connection),
-        sent: Sent<'_>,
-        progress: &mut Progress,
-    ) -> Result<Outcome, Refusal> {
-        let hop = &progress.hop.clone();
-        let open = self.proxy.open.clone();
+        connection: Connection,
+        progress: &Progress,
+    ) -> Result<(Reply, Option<Answer>), Refusal> {
+        let Progress { hop, history, .. } = progress;
+        let meter = &self.gate.meter;
         let wire = &self.proxy.wire;
         let tenant = call.tenant.as_ref();
-        let is_kept = body.rest.is_none();
+        let unanswered = |verdict: Verdict| Ok((verdict.into(), None));
+        let _open = self.proxy.open.clone();
         let (keys, mut connection) = match wire.keys(tenant, hop, connection).await {
             Ok(found) => found,
-            Err(verdict) => return call.unanswered(verdict, is_kept, sent, progress),
+            Err(verdict) => return unanswered(verdict),
         };
         let url = url_under(keys.base(), &call.target)?;
         if let Some(session) = &call.session {
             session.access.secrets.lock().add_all(&keys.secrets);
         }
 
-        self.meter.emit(Event::Sent);
-        let sent_at = self.meter.clock.now();
+        meter.emit(Event::Sent);
+        let sent_at = meter.clock.now();
         call.tell_job(|calls| {
             calls.last_sent_at = Some(sent_at);
-            if progress.history.throttled_at.is_none() {
+            if history.throttled_at.is_none() {
                 calls.advanced_at = sent_at;
             }
         });
-        let response = timeout(
-            LONGEST_WAIT_FOR_REPLY,
-            connection.send(call.request(&url, body, &keys)?),
-        )
-        .await;
+        let sending = connection.send(call.request(&url, body, &keys)?);
+        let response = timeout(LONGEST_WAIT_FOR_REPLY, sending).await;
         let response = response.unwrap_or_else(|_| Err(Lost::Closed("timed out".into())));
         if !matches!(response, Err(Lost::Unsent(_))) {
-            self.meter.emit(Event::Answered {
-                status: response
-                    .as_ref()
-                    .ok()
-                    .map(|response| response.status().as_u16()),
-            });
+            let status = response.as_ref().ok().map(|it| it.status().as_u16());
+            meter.emit(Event::Answered { status });
         }
-        let (mut head, body) = match response {
+        let (head, body) = match response {
             Ok(response) => response.into_parts(),
             Err(lost) => {
-                return call.unanswered(
-                    after_loss(call.unless_unsafe(lost), hop, &keys.secrets),
-                    is_kept,
-                    sent,
-                    progress,
-                );
+                return unanswered(after_loss(call.unless_unsafe(lost), hop, &keys.secrets));
             }
         };
         if call.session.is_none() {
-            self.meter.emit(Event::Replied {
-                took: self.meter.clock.now() - sent_at,
+            meter.emit(Event::Replied {
+                took: meter.clock.now() - sent_at,
             });
         }
-        let body = match Peeked::read(body, self.worth_reading(&head), SLOWEST_BODY).await {
+        let body = match self.peek(&head, body, &keys).await {
             Ok(body) => body,
-            Err(error) => {
-                return call.unanswered(
-                    Verdict::failed(Fault::Error, format!("the reply broke off: {error}")),
-                    false,
-                    sent,
-                    progress,
-                );
-            }
+            Err(unreadable) => return unanswered(unreadable),
         };
-        let is_ruled_by_body =
-            wire.settings.rules.read_body(head.status.as_u16()) && !body.start.is_empty();
-        if is_ruled_by_body && let Err(unreadable) = check_coding(&head.headers, &keys.secrets) {
-            return call.unanswered(unreadable, false, sent, progress);
-        }
-        let (verdict, meaning, rest) = {
-            let exchange = self.judge(&head, &body, &keys).await;
-            (exchange.verdict(), exchange.meaning, exchange.advice.reset)
+        let exchange = self.judge(&head, &body, &keys).await;
+        let verdict = match wire
+            .after_denial(exchange.meaning, tenant, &keys, hop)
+            .await
+        {
+            Some(again @ Verdict::Again(_)) => again,
+            // The caller follows it, or not.
+            _ if exchange.meaning == Meaning::Redirect => Verdict::Done,
+            _ => exchange.verdict(),
         };
-        if !matches!(verdict, Verdict::Throttled { .. }) {
-            permit.answered(Signal::Admitted { rest });
-        }
-        let goes_again = match (
-            wire.after_denial(meaning, tenant, &keys, hop).await,
-            verdict,
-        ) {
-            (Some(Verdict::Again(hop)), _) => {
-                progress.hop = hop;
-                true
-            }
-            (_, Verdict::Throttled { advice, cause }) => {
-                let throttle = sent.throttled(&mut progress.history, advice, &cause);
-                progress.throttle = Some(throttle);
-                let is_own = throttle == Throttle::Own;
-                if is_own {
-                    call.note(Some(Failure::of_own_throttle(&cause)));
-                } else {
-                    permit.answered(Signal::Throttled {
-                        advice,
-                        cause: &cause,
-                        job: call.about(),
-                    });
-                }
-                !is_own
-            }
-            (_, Verdict::Failed(failure)) if meaning != Meaning::Redirect => {
-                call.failed(failure, sent);
-                false
-            }
-            _ => {
-                call.note(None);
-                sent.passed(&progress.history);
-                false
-            }
+        let answer = Answer {
+            response: Response::from_parts(head, body),
+            connection,
+            url,
+            keys: keys.clone(),
         };
-        if goes_again && is_kept {
-            if body.rest.is_none() {
-                connection.finish().await;
-            }
-            return Ok(Outcome::Again);
-        }
-        call.tell_job(|calls| calls.was_turned_away |= goes_again);
+        Ok((exchange.reply(verdict), Some(answer)))
+    }
 
-        remove_hop_by_hop(&mut head.headers);
-        Rewriter {
+    async fn peek(
+        &self,
+        head: &http::response::Parts,
+        body: Body,
+        keys: &Keys,
+    ) -> Result<Peeked, Verdict> {
+        let broke = |error| Verdict::failed(Fault::Error, format!("the reply broke off: {error}"));
+        let body = Peeked::read(body, self.worth_reading(head), SLOWEST_BODY)
+            .await
+            .map_err(broke)?;
+        let rules = &self.proxy.wire.settings.rules;
+        if rules.read_body(head.status.as_u16()) && !body.start.is_empty() {
+            check_coding(&head.headers, &keys.secrets)?;
+        }
+        Ok(body)
+    }
+
+    fn pass_back(&self, call: &Call, answer: Answer, permit: Permit) -> Response<Body> {
+        let Answer {
+            mut response,
+            connection,
+            url,
+            keys,
+        } = answer;
+        remove_hop_by_hop(response.headers_mut());
+        let rewriter = Rewriter {
             base: keys.base(),
             from: &url,
             own_base: &call.own_base,
             query: &keys.query,
-        }
-        .rewrite(&mut head.headers);
-        head.version = call.head.version;
+        };
+        rewriter.rewrite(response.headers_mut());
+        *response.version_mut() = call.head.version;
+        let open = self.proxy.open.clone();
         // The request is open until its reply has ended.
-        let body = body.into_body(move |is_whole| {
+        let when_over = move |is_whole: bool| {
             drop((permit, open));
             if is_whole {
                 tokio::spawn(connection.finish());
             }
-        });
-        Ok(Outcome::Answered(Response::from_parts(head, body)))
+        };
+        response.map(|body| body.into_body(when_over))
     }
 
     /// How much of a reply must be read before it is passed on. An event stream never waits.
@@ -426,6 +409,19 @@ impl Gateway {
     }
 }
 
+/// For a call that got no reply, and is not sent again.
+fn refusal_of(verdict: Verdict) -> Refusal {
+    let Verdict::Failed(Failure { cause, .. }) = verdict else {
+        let cause = "it must be sent again, and is too large to keep";
+        return Refusal::later(StatusCode::SERVICE_UNAVAILABLE, cause, secs(1));
+    };
+    let hint = cause.remedy().map(|remedy| format!("; {remedy}"));
+    Refusal::new(
+        StatusCode::BAD_GATEWAY,
+        cause.text + &hint.unwrap_or_default(),
+    )
+}
+
 /// At the API, without our `--query`.
 pub fn url_under(base: &Base, target: &str) -> Result<String, Refusal> {
     base.append(target)
@@ -464,44 +460,31 @@ impl Call {
         }
     }
 
-    fn unanswered(
-        &self,
-        verdict: Verdict,
-        is_kept: bool,
-        sent: Sent,
-        progress: &mut Progress,
-    ) -> Result<Outcome, Refusal> {
-        match verdict {
-            Verdict::Again(hop) if is_kept => {
-                progress.hop = hop;
-                Ok(Outcome::Again)
+    fn role(&self) -> Role {
+        match self.session {
+            Some(_) => Role::Call,
+            None => Role::Request,
+        }
+    }
+
+    /// Tells the gate, and the call's job. Returns whether the call should be sent again.
+    fn report(&self, reply: &Reply, permit: &mut Permit, progress: &mut Progress) -> bool {
+        let outcome = reply.outcome();
+        progress.place = permit.report(outcome, reply.rest, &mut progress.history, self.about());
+        if let Verdict::Again(hop) = &reply.verdict {
+            progress.hop.clone_from(hop);
+            return true;
+        }
+        let failure = match outcome {
+            _ if progress.place.is_some() => return true,
+            Outcome::Throttled { cause, .. } => Some(Failure::of_own_throttle(cause)),
+            Outcome::Failed(failure, _) if failure.fault.may_be_an_outage() => {
+                Some(failure.clone())
             }
-            Verdict::Failed(failure) => Err(self.failed(failure, sent)),
-            _ => Err(Refusal::later(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "it must be sent again, and is too large to keep",
-                secs(1),
-            )),
-        }
-    }
-
-    /// A job answers for its own calls to the worker's judge, so they count in no second breaker.
-    fn failed(&self, failure: Failure, sent: Sent) -> Refusal {
-        let hint = failure
-            .cause
-            .remedy()
-            .map(|remedy| format!("; {remedy}"))
-            .unwrap_or_default();
-        let refusal = Refusal::new(StatusCode::BAD_GATEWAY, format!("{}{hint}", failure.cause));
-        match &self.session {
-            Some(_) => self.note(Some(failure).filter(|it| it.fault.may_be_an_outage())),
-            None => sent.failed(&failure),
-        }
-        refusal
-    }
-
-    fn note(&self, failure: Option<Failure>) {
+            _ => None,
+        };
         self.tell_job(|calls| calls.last_failure = failure);
+        false
     }
 
     fn tell_job(&self, tell: impl FnOnce(&mut Calls)) {

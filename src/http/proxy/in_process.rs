@@ -8,11 +8,11 @@ use super::call::Gateway;
 use super::{Proxied, Proxy, Settings};
 use crate::engine::clock::Clock;
 use crate::engine::connection::{Body, Connection, Pool};
+use crate::engine::gate::Gate;
 use crate::engine::handler::{Attempt, Handler, Reply, Verdict};
-use crate::engine::limiter::Limiter;
-use crate::engine::meter::Meter;
 use crate::http::hosts::Hosts;
 use crate::model::fault::Fault;
+use crate::policy::failures::ticket::Role;
 
 pub struct InProcess {
     proxied: Proxied,
@@ -37,11 +37,14 @@ impl InProcess {
 
 #[async_trait]
 impl Handler for InProcess {
-    async fn serve(&self, limiter: Arc<dyn Limiter>, meter: Meter) {
+    fn role(&self) -> Role {
+        Role::Job
+    }
+
+    async fn serve(&self, gate: Arc<Gate>) {
         _ = self.caller.0.set(Gateway {
             proxy: self.proxied.proxy.clone(),
-            limiter,
-            meter,
+            gate,
         });
     }
 

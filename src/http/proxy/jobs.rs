@@ -12,11 +12,11 @@ use tokio_util::sync::CancellationToken;
 use super::{Proxy, Settings};
 use crate::engine::clock::Clock;
 use crate::engine::connection::{Connection, Pool};
+use crate::engine::gate::Gate;
 use crate::engine::handler::{Attempt, Handler, ProxyAccess, Readiness, Reply, Summary, Verdict};
-use crate::engine::limiter::Limiter;
-use crate::engine::meter::Meter;
 use crate::http::credentials::Keys;
-use crate::model::cause::Cause;
+use crate::policy::failures::ticket::Role;
+
 use crate::model::fault::{Failure, Fault};
 use crate::model::message::{Message, nonce};
 use crate::model::tenant::Tenant;
@@ -46,8 +46,6 @@ pub struct Calls {
     pub advanced_at: Time,
     pub last_sent_at: Option<Time>,
     pub was_turned_away: bool,
-    /// What the API said, if that is why.
-    pub throttled: Option<Cause>,
     /// How the last one failed, unless that was plainly the call's own fault.
     pub last_failure: Option<Failure>,
 }
@@ -75,9 +73,7 @@ impl Calls {
                     ..call
                 })
             }
-            _ if self.was_turned_away => Verdict::Postponed {
-                throttled: self.throttled,
-            },
+            _ if self.was_turned_away => Verdict::Postponed,
             (verdict, _) => verdict,
         }
     }
@@ -151,10 +147,14 @@ impl Handler for Proxied {
             .await;
     }
 
-    async fn serve(&self, limiter: Arc<dyn Limiter>, meter: Meter) {
+    fn role(&self) -> Role {
+        Role::Job
+    }
+
+    async fn serve(&self, gate: Arc<Gate>) {
         self.proxy
             .clone()
-            .serve(limiter, meter, &CancellationToken::new())
+            .serve(gate, &CancellationToken::new())
             .await;
     }
 

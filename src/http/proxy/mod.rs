@@ -4,7 +4,7 @@
 
 mod body;
 mod call;
-mod door;
+
 mod guard;
 mod headers;
 #[cfg(test)]
@@ -22,12 +22,11 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use self::door::Door;
 pub use self::jobs::Proxied;
 use self::jobs::{Session, Sessions};
 use super::wire::{self, Wire};
 use crate::engine::clock::Clock;
-use crate::engine::meter::Blocker;
+
 use crate::http::hosts::Hosts;
 use crate::http::target::Target;
 
@@ -52,7 +51,7 @@ pub struct Proxy {
     wait: Duration,
     /// Set if every call must belong to a running job.
     sessions: Option<Sessions>,
-    door: Door,
+
     /// Each open call holds a clone.
     open: Arc<()>,
     kept: Semaphore,
@@ -79,7 +78,7 @@ impl Proxy {
         Ok(Proxy {
             address: (Ipv4Addr::LOCALHOST, 0).into(),
             listener: Mutex::new(None),
-            door: Door::new(clock.clone()),
+
             wire: Wire::new(hosts, settings.wire, clock)?,
             sessions: None,
             open: Arc::new(()),
@@ -93,20 +92,8 @@ impl Proxy {
         self.wire.credentials.warm_up().await
     }
 
-    /// How many calls wait for a permit, and how many have been sent and not yet answered in full.
-    pub fn load(&self) -> Load {
-        Load {
-            waiting: self.door.waiting(),
-            open: Arc::strong_count(&self.open) - 1,
-        }
+    /// How many calls have been sent, and not yet answered in full.
+    pub fn open_calls(&self) -> usize {
+        Arc::strong_count(&self.open) - 1
     }
-
-    pub fn blocker(&self) -> Option<Blocker> {
-        self.door.blocker()
-    }
-}
-
-pub struct Load {
-    pub waiting: usize,
-    pub open: usize,
 }

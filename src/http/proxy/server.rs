@@ -20,8 +20,7 @@ use super::call::{Call, Gateway, url_under};
 use super::refusal::Refusal;
 use super::{MOST_CONNECTIONS, Proxy, guard};
 use crate::engine::connection::{Body, Starts};
-use crate::engine::limiter::Limiter;
-use crate::engine::meter::Meter;
+use crate::engine::gate::Gate;
 use crate::model::time::{ms, secs};
 
 /// The most that a call's line and headers may be. Past it, or past hyper's 100 headers, the caller gets a 431.
@@ -34,19 +33,10 @@ const MOST_TURNED_AWAY: usize = 100;
 
 impl Proxy {
     /// Once `stop` is cancelled it takes no new call, and ends when the last is answered.
-    pub async fn serve(
-        self: Arc<Self>,
-        limiter: Arc<dyn Limiter>,
-        meter: Meter,
-        stop: &CancellationToken,
-    ) {
+    pub async fn serve(self: Arc<Self>, gate: Arc<Gate>, stop: &CancellationToken) {
         let listener = self.listener.lock().take().expect("it is served once");
         let listener = TcpListener::from_std(listener).expect("there is a runtime");
-        let gateway = Arc::new(Gateway {
-            proxy: self,
-            limiter,
-            meter,
-        });
+        let gateway = Arc::new(Gateway { proxy: self, gate });
         let mut callers = JoinSet::new();
         let mut second = tokio::time::interval(secs(1));
         loop {

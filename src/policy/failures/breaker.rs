@@ -5,15 +5,13 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::draw::Draw;
+use super::ticket::Seq;
 use crate::model::fault::Fault;
 use crate::model::time::{Time, secs};
 
 pub const STREAK: usize = 10;
 const CONTROLS: u32 = 5;
 const MOST_MARKS: usize = 1000;
-
-/// A request's place in the order of sending.
-pub type Seq = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trouble {

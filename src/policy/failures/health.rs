@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::breaker::Seq;
+use super::ticket::Seq;
 
 const LONG: u32 = 20;
 const SHORT: u32 = 5;

@@ -1,14 +1,16 @@
-//! Decides whether a failure is its job's own, or the API's and so free, and when a batch should stop.
+//! Decides whether a failure is its job's own, or the API's and so free.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::breaker::{Seq, Trouble};
-use super::scopes::{Change, FORGOTTEN_AFTER, Scope, Scopes, Throttle, Ticket};
+use super::breaker::Trouble;
+use super::halt::Halt;
+use super::scopes::{Scope, Scopes};
+use super::ticket::{Seq, Ticket};
 use crate::model::cause::{Cause, Kind};
 use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
-use crate::model::tenant::{Owner, Tenant};
+use crate::model::tenant::Owner;
 use crate::model::time::{Time, secs};
 use crate::policy::failures::breaker::STREAK;
 
@@ -30,9 +32,6 @@ const ALIKE_FOR: Duration = secs(30);
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub max_attempts: u32,
-    pub max_outage: Duration,
-    /// Whether somebody waits for the batch to end.
-    pub is_awaited: bool,
     pub watch_for_typo: bool,
 }
 
@@ -48,16 +47,6 @@ pub struct Ruled<T> {
     pub job: T,
     pub history: History,
     pub ruling: Ruling,
-}
-
-/// A reason to stop a batch that cannot succeed as it is set up, with what the API said.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Halt {
-    Credentials(Cause),
-    Throttled(Cause),
-    Typo(Cause),
-    /// Only these tenants' jobs are left.
-    Tenants(Vec<(Tenant, Cause)>),
 }
 
 /// What more a scope will hear, the least first.
@@ -104,9 +93,8 @@ struct Case<T> {
 struct Alike {
     cause: Option<Cause>,
     said: Cause,
-    /// Of the first requests, how many have failed and how many have said nothing.
+    /// How many first tries have failed.
     failed: u64,
-    skipped: u64,
     /// It has lasted, or is of a kind that no retry mends.
     is_sure: bool,
 }
@@ -114,10 +102,7 @@ struct Alike {
 /// Parks a failed job of type `T` while later replies may show that its failure was part of a streak.
 pub struct Judge<T> {
     settings: Settings,
-    scopes: Scopes,
     alike: Option<Alike>,
-    /// Since when the jobs that are left have been refused for free, with no success.
-    in_doubt_since: Option<Time>,
     began: Time,
     parked: BTreeMap<Seq, Case<T>>,
     rulings: VecDeque<Ruled<T>>,
@@ -127,93 +112,35 @@ impl<T> Judge<T> {
     pub fn new(settings: Settings, now: Time) -> Judge<T> {
         Judge {
             settings,
-            scopes: Scopes::new(settings.max_outage),
+
             alike: settings.watch_for_typo.then(Alike::default),
-            in_doubt_since: None,
+
             began: now,
             parked: BTreeMap::new(),
             rulings: VecDeque::new(),
         }
     }
 
-    pub fn scopes(&self) -> &Scopes {
-        &self.scopes
-    }
-
-    pub fn take_changes(&mut self) -> Vec<Change> {
-        self.scopes.take_changes()
-    }
-
-    pub fn sent(&mut self, owner: &Owner, history: &History, is_drawn: bool, now: Time) -> Ticket {
-        self.scopes.sent(owner, history, is_drawn, now)
-    }
-
-    pub fn passed(&mut self, ticket: &Ticket, history: &History, now: Time) {
-        self.scopes.passed(ticket, history, now);
-        self.alike = None;
-        self.in_doubt_since = None;
-    }
-
-    /// The reply was neither a success nor a failure.
-    pub fn said_nothing(&mut self, ticket: &Ticket, now: Time) {
-        self.scopes.said_nothing(ticket, now);
-        self.alike.iter_mut().for_each(|alike| alike.skipped += 1);
-    }
-
-    /// A throttle that turns out to be the job's own is then for [`Judge::failed`].
-    pub fn throttled(
-        &mut self,
-        ticket: &Ticket,
-        history: &mut History,
-        advice: Option<Duration>,
-        said: &Cause,
-        now: Time,
-    ) -> Throttle {
-        let throttle = self.scopes.throttled(ticket, history, advice, said, now);
-        self.alike.iter_mut().for_each(|alike| alike.skipped += 1);
-        if throttle == Throttle::GoesSecond && self.settings.is_awaited {
-            self.in_doubt_since = self.scopes.of(&ticket.owner).throttled_since();
-        }
-        throttle
-    }
-
-    /// The job's own calls were throttled until the proxy turned them away.
-    pub fn held_back(&mut self, ticket: &Ticket, said: &Cause, now: Time) {
-        self.throttled(ticket, &mut History::default(), None, said, now);
-        self.in_doubt_since = self
-            .scopes
-            .of(&ticket.owner)
-            .throttled_since()
-            .filter(|_| self.settings.is_awaited);
-    }
-
-    /// `said` is the failure's cause, with the start of the reply.
+    /// Takes a failure that `scopes` and `history` have been told of.
     pub fn failed(
         &mut self,
+        scopes: &mut Scopes,
         ticket: Ticket,
         failure: Failure,
-        said: &Cause,
-        mut history: History,
+        history: History,
         job: T,
         now: Time,
     ) {
-        let is_stale = |at: Time| now - at > self.settings.max_outage.max(FORGOTTEN_AFTER);
-        history
-            .failing_since
-            .take_if(|_| history.failed_at.is_some_and(is_stale));
-        history.fail(failure.fault, ticket.sent_at, now);
-        self.scopes.failed(&ticket, &failure, &history, said, now);
-
         let case = Case {
             job,
             ticket,
             failure,
             history,
         };
-        self.compare_with_the_start(&case, said, now);
+        self.compare_with_the_start(scopes, &case, now);
         let is_full = self.parked.len() >= MOST_PARKED;
-        match self.blame(&case, |_| is_full, now) {
-            Some(blame) => self.close(case, blame, now),
+        match self.blame(scopes, &case, |_| is_full, now) {
+            Some(blame) => self.close(scopes, case, blame, now),
             None => drop(self.parked.insert(case.ticket.seq, case)),
         }
     }
@@ -221,6 +148,7 @@ impl<T> Judge<T> {
     /// For a job that failed in a request that passed, which is its own failure and no evidence.
     pub fn failed_alone(
         &mut self,
+        scopes: &mut Scopes,
         ticket: Ticket,
         failure: Failure,
         mut history: History,
@@ -229,6 +157,7 @@ impl<T> Judge<T> {
     ) {
         history.fail(failure.fault, ticket.sent_at, now);
         self.close(
+            scopes,
             Case {
                 job,
                 ticket,
@@ -240,7 +169,7 @@ impl<T> Judge<T> {
         );
     }
 
-    fn compare_with_the_start(&mut self, case: &Case<T>, said: &Cause, now: Time) {
+    fn compare_with_the_start(&mut self, scopes: &Scopes, case: &Case<T>, now: Time) {
         let Failure { fault, cause, .. } = &case.failure;
         let has_lasted =
             self.failing_for(&case.history, now) >= ALIKE_FOR && case.history.failures > 1;
@@ -250,25 +179,32 @@ impl<T> Judge<T> {
             Some(Kind::Connection(_)) => case.ticket.owner.is_none(),
             _ => false,
         };
-        let is_set_up_wrong = dooms_the_batch && !self.is_overdue(case, now);
+        let is_set_up_wrong = dooms_the_batch && !self.is_overdue(scopes, case, now);
         // A refused key has its own rule, and a rule of the user's says that the reply was expected.
         let is_no_typo = fault.is_denial() || *fault == Fault::Hopeless;
         self.alike.take_if(|alike| {
-            is_no_typo || alike.cause.get_or_insert_with(|| cause.clone()) != cause
+            is_no_typo
+                || scopes.api().has_passed()
+                || alike.cause.get_or_insert_with(|| cause.clone()) != cause
         });
         // A server that wants a certificate may hang up before its word for that is read, so causes can differ.
-        if is_set_up_wrong && self.settings.watch_for_typo && !self.scopes.api().has_passed() {
+        if is_set_up_wrong && self.settings.watch_for_typo && !scopes.api().has_passed() {
             self.alike.get_or_insert_default();
         }
         if let Some(alike) = &mut self.alike {
-            said.clone_into(&mut alike.said);
-            alike.failed += u64::from(case.ticket.seq <= ALIKE_REQUESTS + alike.skipped);
+            alike.said.clone_from(&scopes.of(&case.ticket.owner).said);
+            alike.failed += u64::from(case.ticket.is_first_try);
             alike.is_sure |= has_lasted || is_set_up_wrong;
         }
     }
 
     /// Rules on the parked failures that later replies have explained, or never will.
-    pub fn review(&mut self, prospect: impl Fn(&Owner) -> Prospect, now: Time) {
+    pub fn review(
+        &mut self,
+        scopes: &mut Scopes,
+        prospect: impl Fn(&Owner) -> Prospect,
+        now: Time,
+    ) {
         for (seq, case) in std::mem::take(&mut self.parked) {
             let waited = now - case.history.failed_at.unwrap_or(now);
             let has_heard_all = |owner: &Owner| match prospect(owner) {
@@ -279,8 +215,8 @@ impl<T> Judge<T> {
                 Prospect::Replies => waited >= WAIT_FOR_REPLY,
                 Prospect::Elsewhere => waited >= WAIT_FOR_OTHERS,
             };
-            match self.blame(&case, has_heard_all, now) {
-                Some(blame) => self.close(case, blame, now),
+            match self.blame(scopes, &case, has_heard_all, now) {
+                Some(blame) => self.close(scopes, case, blame, now),
                 None => drop(self.parked.insert(seq, case)),
             }
         }
@@ -289,6 +225,7 @@ impl<T> Judge<T> {
     /// The whole rule. `None` while a scope that has not heard all may still tell.
     fn blame(
         &self,
+        scopes: &Scopes,
         case: &Case<T>,
         has_heard_all: impl Fn(&Owner) -> bool,
         now: Time,
@@ -301,7 +238,7 @@ impl<T> Judge<T> {
         } = case;
         let since = history.failing_since.unwrap_or(now);
         let owners = [&None, &ticket.owner];
-        let [api, own] = owners.map(|owner| self.scopes.of(owner));
+        let [api, own] = owners.map(|owner| scopes.of(owner));
         let is_in_a_streak = |scope: &Scope| {
             let breaker = &scope.breaker;
             breaker.outage().is_some()
@@ -312,7 +249,7 @@ impl<T> Judge<T> {
             || is_in_a_streak(own)
             || (history.excused && !api.has_passed_since(since));
         let has_key_worked =
-            own.has_passed_since(since) || (self.settings.is_awaited && own.has_passed());
+            own.has_passed_since(since) || (scopes.settings.is_awaited && own.has_passed());
         let failing_for = self.failing_for(history, now);
         let is_lasting =
             failing_for >= PASSING_403 || failing_for.min(now - api.forbidden_at) >= LASTING_403;
@@ -322,9 +259,11 @@ impl<T> Judge<T> {
 
         match failure.fault {
             // Kept until we know that it is not a typo, which would have killed the job for nothing.
-            Fault::Rejected if self.alike.is_some() => has_heard_all(&None).then_some(at_once),
+            Fault::Rejected if self.alike.is_some() && !api.has_passed() => {
+                has_heard_all(&None).then_some(at_once)
+            }
             Fault::Rejected | Fault::Hopeless | Fault::Retry => Some(at_once),
-            _ if self.is_overdue(case, now) => Some(at_once),
+            _ if self.is_overdue(scopes, case, now) => Some(at_once),
             Fault::Throttled if !own.has_passed_since(since) => Some(Blame::Api),
             Fault::Throttled => Some(Blame::Job {
                 free_strikes: FREE_STRIKES_FOR_THROTTLES,
@@ -332,7 +271,7 @@ impl<T> Judge<T> {
             _ if is_excused || !failure.was_sent => Some(Blame::Api),
             Fault::Error => {
                 let is_settled = |owner: &Owner| {
-                    self.scopes.of(owner).has_passed_since(ticket.sent_at) || has_heard_all(owner)
+                    scopes.of(owner).has_passed_since(ticket.sent_at) || has_heard_all(owner)
                 };
                 owners.into_iter().all(is_settled).then_some(at_once)
             }
@@ -354,36 +293,36 @@ impl<T> Judge<T> {
     /// The jobs of a tenant whose key is refused are kept for whoever waits, however long the others take.
     fn is_overdue(
         &self,
+        scopes: &Scopes,
         Case {
             ticket, history, ..
         }: &Case<T>,
         now: Time,
     ) -> bool {
-        let is_kept = self.settings.is_awaited
+        let is_kept = scopes.settings.is_awaited
             && ticket.owner.is_some()
-            && self.scopes.of(&ticket.owner).is_key_refused();
-        let is_down = |owner: &Owner| self.scopes.is_overdue(owner, Trouble::Down, now);
+            && scopes.of(&ticket.owner).is_key_refused();
+        let is_down = |owner: &Owner| scopes.is_overdue(owner, Trouble::Down, now);
         !is_kept
-            && (self.failing_for(history, now) >= self.settings.max_outage
+            && (self.failing_for(history, now) >= scopes.settings.max_outage
                 || is_down(&None)
                 || is_down(&ticket.owner))
     }
 
-    fn close(&mut self, case: Case<T>, blame: Blame, now: Time) {
+    fn close(&mut self, scopes: &mut Scopes, case: Case<T>, blame: Blame, now: Time) {
         let fault = case.failure.fault;
 
         let Case {
             job, mut history, ..
         } = case;
         let is_own = blame != Blame::Api;
-        history.excused =
-            !is_own && (history.excused || self.scopes.api().breaker.is_in_a_streak());
+        history.excused = !is_own && (history.excused || scopes.api().breaker.is_in_a_streak());
         history.strikes = history.strikes.saturating_add(is_own.into());
         let is_charged =
             matches!(blame, Blame::Job { free_strikes } if history.strikes > free_strikes);
         history.attempts = history.attempts.saturating_add(is_charged.into());
         if !is_own && history.failures > 1 {
-            self.in_doubt_since = self
+            scopes.in_doubt_since = scopes
                 .in_doubt_since
                 .or(Some(now - self.failing_for(&history, now)));
         }
@@ -421,58 +360,20 @@ impl<T> Judge<T> {
         self.parked.len() + self.rulings.len()
     }
 
-    /// While nothing passes and the API may be at fault, when `max_outage` will end the wait.
-    pub fn doubt_ends(&self, now: Time) -> Option<Time> {
-        let since = self
-            .scopes
-            .outage(&None, now)
-            .map(|outage| outage.since)
-            .or(self.in_doubt_since)?;
-        Some(since + self.settings.max_outage).filter(|ends| *ends > now)
-    }
-
-    /// Why nothing of `owner` is worth waiting for.
-    pub fn halt(&self, owner: &Owner) -> Option<Halt> {
-        let scope = self.scopes.of(owner);
-        match () {
-            () if !self.settings.is_awaited => None,
-            () if scope.is_key_refused() => Some(Halt::Credentials(scope.said.clone())),
-            () if scope.is_throttled_for(self.settings.max_outage) => {
-                Some(Halt::Throttled(scope.said.clone()))
-            }
-            () => None,
-        }
-    }
-
     /// Why the whole batch should stop at once. A few refused jobs stop it only once they are all that is left.
-    pub fn halt_all(&self) -> Option<Halt> {
+    pub fn halt_all(&self, scopes: &Scopes) -> Option<Halt> {
         let typo = self
             .alike
             .as_ref()
-            .filter(|alike| alike.failed >= ALIKE_REQUESTS || alike.is_sure);
+            .filter(|alike| alike.failed >= ALIKE_REQUESTS || alike.is_sure)
+            .filter(|_| !scopes.api().has_passed());
         let is_sure = |halt: &Halt| {
-            matches!(halt, Halt::Throttled(_)) || self.scopes.api().breaker.outage().is_some()
+            matches!(halt, Halt::Throttled(_)) || scopes.api().breaker.outage().is_some()
         };
-        self.halt(&None)
+        scopes
+            .halt(&None)
             .filter(is_sure)
             .or(typo.map(|alike| Halt::Typo(alike.said.clone())))
-    }
-
-    /// In a service, the reason that a tenant's jobs die of once its key has been refused for `max_outage`.
-    pub fn death_by_denial(&self, owner: &Owner, now: Time) -> Option<String> {
-        let tenant = owner.as_ref().filter(|_| !self.settings.is_awaited)?;
-        let scope = self.scopes.of(owner);
-        // Probes are at most a minute apart. After two, the key may have been mended unseen.
-        let is_current = now - scope.breaker.failed_at < secs(120);
-        let is_overdue = scope.is_key_refused()
-            && is_current
-            && scope.breaker.has_failed_for() >= self.settings.max_outage;
-        is_overdue.then(|| {
-            format!(
-                "the credentials of tenant {tenant} failed for --max-outage ({})",
-                scope.said
-            )
-        })
     }
 }
 
@@ -482,11 +383,17 @@ mod tests {
     use crate::model::cause::Misconfiguration;
     use crate::model::time::ms;
 
+    use crate::policy::failures::scopes;
+    use crate::policy::failures::throttles::Place;
+    use crate::policy::failures::ticket::{Outcome, Role};
+
+    use Place::{Ahead, First, Second};
     use Ruling::{Charged, Dead, Free};
 
     /// A judge, a clock, and jobs that are known by their index.
     struct Court {
         judge: Judge<usize>,
+        scopes: Scopes,
         histories: Vec<History>,
         now: Time,
     }
@@ -495,13 +402,16 @@ mod tests {
         fn new(watch_for_typo: bool) -> Court {
             let settings = Settings {
                 max_attempts: 2,
-                max_outage: secs(600),
-                is_awaited: true,
+
                 watch_for_typo,
             };
             let now = Time(0) + secs(1000);
             Court {
                 judge: Judge::new(settings, now),
+                scopes: Scopes::new(scopes::Settings {
+                    max_outage: secs(600),
+                    is_awaited: true,
+                }),
                 histories: vec![History::default(); 100],
                 now,
             }
@@ -510,16 +420,23 @@ mod tests {
         /// Every job counts as drawn.
         fn send(&mut self, job: usize) -> Ticket {
             self.now = self.now + ms(50);
-            self.judge.sent(&None, &self.histories[job], true, self.now)
+            self.scopes
+                .sent(&None, Role::Request, &self.histories[job], true, self.now)
+        }
+
+        fn report(&mut self, job: usize, ticket: &Ticket, outcome: Outcome) -> Option<Place> {
+            self.scopes
+                .report(ticket, outcome, &mut self.histories[job], self.now)
         }
 
         fn fail(&mut self, jobs: std::ops::Range<usize>, failure: Failure) -> Vec<Ruling> {
             for job in jobs {
                 let ticket = self.send(job);
+                self.report(job, &ticket, Outcome::Failed(&failure, ""));
                 self.judge.failed(
+                    &mut self.scopes,
                     ticket,
                     failure.clone(),
-                    &"no".into(),
                     self.histories[job],
                     job,
                     self.now,
@@ -531,24 +448,30 @@ mod tests {
         fn pass(&mut self, jobs: std::ops::Range<usize>) -> Vec<Ruling> {
             for job in jobs {
                 let ticket = self.send(job);
-                self.judge.passed(&ticket, &self.histories[job], self.now);
+                self.report(job, &ticket, Outcome::Passed);
             }
             self.rulings(Prospect::Sends)
         }
 
-        fn throttle(&mut self, job: usize, seconds: u64) -> Throttle {
+        fn throttle(&mut self, job: usize, seconds: u64) -> Option<Place> {
             let ticket = self.send(job);
-            self.judge.throttled(
-                &ticket,
-                &mut self.histories[job],
-                Some(secs(seconds)),
-                &"no".into(),
-                self.now,
-            )
+            self.refuse(job, &ticket, seconds)
+        }
+
+        fn refuse(&mut self, job: usize, ticket: &Ticket, seconds: u64) -> Option<Place> {
+            let throttled = Outcome::Throttled {
+                advice: Some(secs(seconds)),
+                cause: &"no".into(),
+            };
+            self.report(job, ticket, throttled)
+        }
+
+        fn halt(&self) -> Option<Halt> {
+            self.judge.halt_all(&self.scopes)
         }
 
         fn rulings(&mut self, prospect: Prospect) -> Vec<Ruling> {
-            self.judge.review(|_| prospect, self.now);
+            self.judge.review(&mut self.scopes, |_| prospect, self.now);
             let mut rulings = Vec::new();
             while let Some(Ruled {
                 job,
@@ -563,7 +486,7 @@ mod tests {
         }
 
         fn is_open(&self) -> bool {
-            self.judge.scopes().outage(&None, self.now).is_some()
+            self.scopes.outage(&None, self.now).is_some()
         }
     }
 
@@ -659,56 +582,58 @@ mod tests {
     fn bad_credentials_halt_at_once_unless_they_once_worked() {
         let mut court = Court::new(false);
         assert_eq!(court.fail(0..15, of(Fault::Unauthorized)), [Free; 15]);
-        assert_eq!(court.judge.halt_all(), Some(Halt::Credentials("no".into())));
+        assert_eq!(court.halt(), Some(Halt::Credentials("no".into())));
         court.pass(15..16);
         court.fail(16..40, of(Fault::Unauthorized));
-        assert_eq!(court.judge.halt_all(), None);
+        assert_eq!(court.halt(), None);
         court.now = court.now + secs(15);
         court.fail(40..41, of(Fault::Unauthorized));
-        assert!(court.judge.halt_all().is_some());
+        assert!(court.halt().is_some());
     }
 
     #[test]
     fn twenty_alike_at_the_start_halt_with_none_dead() {
         let mut court = Court::new(true);
         court.fail(0..19, of(Fault::Rejected));
-        assert_eq!(court.judge.halt_all(), None);
+        assert_eq!(court.halt(), None);
         assert_eq!(court.fail(19..20, of(Fault::Rejected)), []);
-        assert_eq!(court.judge.halt_all(), Some(Halt::Typo("no".into())));
+        assert_eq!(court.halt(), Some(Halt::Typo("no".into())));
     }
 
     #[test]
     fn a_throttle_is_a_jobs_own_only_after_it_has_gone_first_in_vain() {
-        use Throttle::{GoesFirst, GoesSecond, Own};
         let mut court = Court::new(false);
         // The API is making room for it while the wait shrinks.
         assert_eq!(
             [3, 1, 1].map(|wait| court.throttle(0, wait)),
-            [GoesFirst, GoesFirst, GoesSecond]
+            [Some(First), Some(First), Some(Second)]
         );
         // In a storm, each is refused.
         assert_eq!(
             [1, 1, 0, 0].map(|job| court.throttle(job, 1)),
-            [GoesFirst, GoesSecond, GoesFirst, GoesSecond]
+            [Some(First), Some(Second), Some(First), Some(Second)]
         );
         court.pass(2..3);
-        assert_eq!(court.throttle(0, 1), Own);
+        assert_eq!(court.throttle(0, 1), None);
     }
 
     #[test]
     fn a_success_just_before_a_storm_does_not_make_its_throttles_a_jobs_own() {
-        use Throttle::{GoesAhead, GoesFirst, GoesSecond, Own};
         let mut court = Court::new(false);
         let overtaken = court.send(0);
         court.pass(1..2);
-        let history = &mut court.histories[0];
-        let first = court
-            .judge
-            .throttled(&overtaken, history, None, &"no".into(), court.now);
-        assert_eq!(first, GoesAhead);
+        let first = court.refuse(0, &overtaken, 0);
+        assert_eq!(first, Some(Ahead));
         assert_eq!(
             [0; 6].map(|job| court.throttle(job, 1)),
-            [GoesFirst, Own, GoesFirst, GoesSecond, GoesFirst, GoesSecond]
+            [
+                Some(First),
+                None,
+                Some(First),
+                Some(Second),
+                Some(First),
+                Some(Second)
+            ]
         );
     }
 
@@ -717,12 +642,8 @@ mod tests {
         let mut court = Court::new(true);
         let said = Cause::new(Kind::Connection(Misconfiguration::ClientCertificate), "no");
         court.fail(0..1, Failure::sent(Fault::Unavailable, "connection reset"));
-        let ticket = court.send(1);
-        let failure = Failure::sent(Fault::Unavailable, said.clone());
-        court
-            .judge
-            .failed(ticket, failure, &said, History::default(), 1, court.now);
-        assert_eq!(court.judge.halt_all(), Some(Halt::Typo(said)));
+        court.fail(1..2, Failure::sent(Fault::Unavailable, said.clone()));
+        assert_eq!(court.halt(), Some(Halt::Typo(said)));
     }
 
     #[test]

@@ -6,7 +6,10 @@
 pub mod backoff;
 pub mod breaker;
 pub mod draw;
+pub mod halt;
 mod health;
 pub mod judge;
 
 pub mod scopes;
+pub mod throttles;
+pub mod ticket;

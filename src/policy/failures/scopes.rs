@@ -1,17 +1,20 @@
 //! What has been seen of the whole API, and of each tenant. A worker's jobs and a proxy's calls are seen alike.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+
 use std::time::Duration;
 
-use super::breaker::{Breaker, Mark, Outage, Seq, Trouble};
+use super::breaker::{Breaker, Mark, Outage, Trouble};
 use super::draw::Draw;
 use super::health::Health;
+use super::throttles::{Place, Throttles};
+use super::ticket::{Outcome, Role, Seq, Ticket};
 use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::tenant::{Owner, Tenant};
-use crate::model::time::{Time, ms, secs};
+use crate::model::text::with_reply;
+use crate::model::time::{Time, secs};
 
 /// A key that has worked, or that many tenants may share, is refused only once it has failed for this long.
 const KEY_FAILS_FOR: Duration = secs(15);
@@ -19,58 +22,21 @@ const KEY_FAILS_FOR: Duration = secs(15);
 const KEY_REPEATS: u32 = 2;
 /// How long before a probe the jobs to draw it from are fetched.
 const FETCHING_TAKES: Duration = secs(3);
-/// A throttled job that goes first goes alone for twice as long as the throttle took to come, within these bounds.
-const ALONE_FOR: Range<Duration> = ms(50)..secs(1);
 /// Past this many tenants, those that have been quiet for this long are forgotten.
 const MOST_TENANTS: usize = 10_000;
 pub const FORGOTTEN_AFTER: Duration = secs(1200);
 
-/// One request, from when it is sent.
-#[derive(Clone, Debug)]
-pub struct Ticket {
-    pub owner: Owner,
-    pub seq: Seq,
-    pub sent_at: Time,
-    is_first_try: bool,
-    /// Whether it is a control or a probe.
-    pub is_drawn: bool,
-    /// Set for the first request after a pause.
-    after_pause: Option<PauseCause>,
-}
-
-/// What follows a throttle.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Throttle {
-    /// Everyone pauses, and then this job goes first, because the API has said when there is room for it.
-    GoesFirst,
-    /// Everyone pauses, and then the throttled jobs go before the rest, so that smaller ones cannot crowd them out.
-    GoesAhead,
-    /// Everyone pauses, and then another goes first, to show whether only this one is refused.
-    GoesSecond,
-    /// Nobody pauses, and the job has failed.
-    Own,
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Settings {
+    pub max_outage: Duration,
+    /// Whether somebody waits for the batch to end.
+    pub is_awaited: bool,
 }
 
 /// A breaker has opened, or with no `cause`, closed.
 pub struct Change {
     pub owner: Owner,
     pub cause: Option<Cause>,
-}
-
-/// Throttles with no success after them.
-#[derive(Clone, Copy)]
-struct Throttled {
-    since: Time,
-    at: Time,
-    wait: Duration,
-}
-
-/// The throttle that began a pause.
-#[derive(Clone, Copy, Debug)]
-struct PauseCause {
-    /// The wait that it named, unless later requests may have used the room that this was to make.
-    wait: Option<Duration>,
-    alone_for: Duration,
 }
 
 #[derive(Default)]
@@ -82,12 +48,7 @@ pub struct Scope {
     /// When a job last began to get a 403, and when one last got past it.
     pub forbidden_at: Time,
     pub recovered_at: Time,
-    throttled: Option<Throttled>,
-    /// Set from a throttle until the next request.
-    pause: Option<PauseCause>,
-    latest: Seq,
-    /// Until then the latest request goes alone, unless it is answered.
-    pub alone_until: Time,
+    pub throttles: Throttles,
     /// The latest failure or throttle, in the API's own words.
     pub said: Cause,
     has_tenants: bool,
@@ -124,16 +85,6 @@ impl Scope {
             }
     }
 
-    /// A wait that the API names is always worth waiting for, if it is longer than `time`.
-    pub fn is_throttled_for(&self, time: Duration) -> bool {
-        self.throttled
-            .is_some_and(|it| it.at > it.since && it.at - it.since >= time && it.wait <= time)
-    }
-
-    pub fn throttled_since(&self) -> Option<Time> {
-        self.throttled.map(|it| it.since)
-    }
-
     /// What holds the scope up, if anything does.
     pub fn trouble(&self) -> Option<Trouble> {
         self.breaker
@@ -160,19 +111,22 @@ pub struct Scopes {
     /// Stands for a tenant of which nothing is known.
     unknown: Scope,
     sweeps_at: usize,
-    max_outage: Duration,
+    pub settings: Settings,
+    /// Since when the jobs that are left have been refused for free, with no success.
+    pub(super) in_doubt_since: Option<Time>,
     next_seq: Seq,
     changes: Vec<Change>,
 }
 
 impl Scopes {
-    pub fn new(max_outage: Duration) -> Scopes {
+    pub fn new(settings: Settings) -> Scopes {
         Scopes {
             api: Scope::default(),
             tenants: BTreeMap::new(),
             unknown: Scope::default(),
             sweeps_at: MOST_TENANTS,
-            max_outage,
+            settings,
+            in_doubt_since: None,
             next_seq: 0,
             changes: Vec::new(),
         }
@@ -200,18 +154,19 @@ impl Scopes {
         let breaker = &self.of(owner).breaker;
         breaker
             .outage()
-            .is_some_and(|outage| now - outage.since >= self.max_outage)
+            .is_some_and(|outage| now - outage.since >= self.settings.max_outage)
             && breaker.trouble() == Some(trouble)
     }
 
     /// No request of `owner` is sent before this.
-    pub fn next_send(&self, owner: &Owner, now: Time) -> Time {
+    pub fn next_send(&self, owner: &Owner, role: Role, now: Time) -> Time {
         let outages = [self.outage(&None, now), self.outage(owner, now)];
         outages
             .into_iter()
             .flatten()
+            .filter(|_| role != Role::Call)
             .map(|outage| outage.next_probe)
-            .fold(self.of(owner).alone_until, Time::max)
+            .fold(self.of(owner).throttles.alone_until, Time::max)
     }
 
     /// While the whole API is down, no tenant can learn from controls whether it is down too.
@@ -235,43 +190,68 @@ impl Scopes {
         std::mem::take(&mut self.changes)
     }
 
-    pub fn sent(&mut self, owner: &Owner, history: &History, is_drawn: bool, now: Time) -> Ticket {
+    pub fn sent(
+        &mut self,
+        owner: &Owner,
+        role: Role,
+        history: &History,
+        is_drawn: bool,
+        now: Time,
+    ) -> Ticket {
         self.forget_quiet_tenants(now);
         self.next_seq += 1;
         self.api.has_tenants |= owner.is_some();
         let seq = self.next_seq;
         let own = self.own(owner);
         own.sent_at = now;
-        own.latest = seq;
-        let after_pause = own.pause.take();
-        if let Some(pause) = after_pause.filter(|_| history.throttled_at.is_some()) {
-            own.alone_until = now + pause.alone_for;
+        // The start of a job is no request, unless the job itself has said that it is throttled.
+        if role != Role::Job || history.throttled_at.is_some() {
+            own.throttles.sent(seq, history, now);
         }
         // While one breaker is open, a failure says nothing new of the other's scope.
         let is_own_open = own.breaker.outage().is_some();
-        if is_own_open || self.api.breaker.outage().is_none() {
+        if role != Role::Call && (is_own_open || self.api.breaker.outage().is_none()) {
             self.own(owner).breaker.sent(seq, is_drawn, now);
         }
-        if owner.is_some() && !is_own_open {
+        if role != Role::Call && owner.is_some() && !is_own_open {
             self.api.breaker.sent(seq, is_drawn, now);
         }
         Ticket {
             owner: owner.clone(),
+            role,
             seq,
             sent_at: now,
             is_first_try: history.fault.is_none(),
             is_drawn,
-            after_pause,
         }
     }
 
-    pub fn passed(&mut self, ticket: &Ticket, history: &History, now: Time) {
+    /// Adds the outcome to `history` too. Returns a place if it is a throttle that pauses the scope.
+    pub fn report(
+        &mut self,
+        ticket: &Ticket,
+        outcome: Outcome,
+        history: &mut History,
+        now: Time,
+    ) -> Option<Place> {
+        self.own(&ticket.owner).throttles.answered(ticket);
+        match outcome {
+            Outcome::Passed => self.passed(ticket, history, now),
+            Outcome::Failed(failure, reply) => self.failed(ticket, failure, reply, history, now),
+            Outcome::Inconclusive => self.said_nothing(ticket, now),
+            Outcome::Throttled { advice, cause } => {
+                return self.throttled(ticket, advice.unwrap_or_default(), cause, history, now);
+            }
+        }
+        None
+    }
+
+    fn passed(&mut self, ticket: &Ticket, history: &History, now: Time) {
+        self.own(&ticket.owner).throttles.passed(ticket);
+        self.in_doubt_since.take_if(|_| ticket.role != Role::Call);
         self.tell_both(ticket, |scope| {
             scope.breaker.passed(ticket.seq);
             scope.passed_at = scope.passed_at.max(Some(ticket.sent_at));
-            scope
-                .throttled
-                .take_if(|throttled| throttled.since <= ticket.sent_at);
             if ticket.is_first_try {
                 scope.health.passed(ticket.seq);
             }
@@ -281,21 +261,26 @@ impl Scopes {
         });
     }
 
-    pub fn said_nothing(&mut self, ticket: &Ticket, now: Time) {
+    fn said_nothing(&mut self, ticket: &Ticket, now: Time) {
         self.tell_both(ticket, |scope| scope.breaker.said_nothing(ticket.seq, now));
     }
 
-    /// `history` has this failure in it. `said` is its cause, with the start of the reply.
-    pub fn failed(
+    fn failed(
         &mut self,
         ticket: &Ticket,
         failure: &Failure,
-        history: &History,
-        said: &Cause,
+        reply: &str,
+        history: &mut History,
         now: Time,
     ) {
         let fault = failure.fault;
+        let stale_after = self.settings.max_outage.max(FORGOTTEN_AFTER);
+        if history.failed_at.is_some_and(|at| now - at > stale_after) {
+            history.failing_since = None;
+        }
+        history.fail(fault, ticket.sent_at, now);
         if !fault.may_be_an_outage() {
+            self.own(&ticket.owner).said = failure.cause.reworded(|text| with_reply(text, reply));
             return self.said_nothing(ticket, now);
         }
         // A tenant's key is one piece of evidence about the API, however many jobs carry it.
@@ -313,7 +298,7 @@ impl Scopes {
             }
             let is_news =
                 scope.is_news(history, mark, ticket.sent_at) && !(is_for_others && is_same_key);
-            said.clone_into(&mut scope.said);
+            scope.said = failure.cause.reworded(|text| with_reply(text, reply));
             if fault == Fault::Forbidden && mark.since == ticket.sent_at {
                 scope.forbidden_at = now;
             }
@@ -326,57 +311,26 @@ impl Scopes {
         });
     }
 
-    /// A throttle is a job's own only if it came again after the wait that the API named, and other jobs pass.
-    pub fn throttled(
+    fn throttled(
         &mut self,
         ticket: &Ticket,
+        wait: Duration,
+        cause: &Cause,
         history: &mut History,
-        advice: Option<Duration>,
-        said: &Cause,
         now: Time,
-    ) -> Throttle {
+    ) -> Option<Place> {
         let own = self.own(&ticket.owner);
-        let is_among_throttles = ticket.after_pause.is_some() || own.pause.is_some();
-        let is_suspect = history.fault == Some(Fault::Throttled);
-        if is_suspect && !is_among_throttles {
-            return Throttle::Own;
+        own.said.clone_from(cause);
+        let place = own.throttles.throttled(ticket, history, wait, now);
+        let since = own.throttles.since();
+        match place {
+            None => self.failed(ticket, &Failure::of_own_throttle(cause), "", history, now),
+            Some(_) => self.said_nothing(ticket, now),
         }
-
-        let wait = advice.unwrap_or_default();
-        let waited = ticket.after_pause.and_then(|pause| pause.wait);
-        // A shorter wait than before shows that the API is making room for it.
-        let is_in_vain =
-            history.throttled_at.is_some() && waited.is_some_and(|waited| wait >= waited);
-        let throttles_began = *history.throttled_at.get_or_insert(ticket.sent_at);
-        let have_others_passed = own.has_passed_since(throttles_began);
-
-        let alone_for = (2 * (now - ticket.sent_at)).max(ALONE_FOR.start);
-        // The others cannot stand still for a slow throttle, so its wait is taken as it is.
-        let is_slow = alone_for > ALONE_FOR.end;
-        let is_current =
-            !is_in_vain && own.pause.is_none() && (ticket.seq == own.latest || is_slow);
-        own.pause.get_or_insert(PauseCause {
-            wait: is_current.then_some(wait),
-            alone_for: if is_slow { Duration::ZERO } else { alone_for },
-        });
-        own.throttled = Some(Throttled {
-            since: own.throttled_since().unwrap_or(now),
-            at: now,
-            wait,
-        });
-        said.clone_into(&mut own.said);
-        self.said_nothing(ticket, now);
-
-        if is_in_vain {
-            history.begin(Fault::Throttled, ticket.sent_at);
+        if place == Some(Place::Second) && self.settings.is_awaited {
+            self.in_doubt_since = since;
         }
-        match () {
-            // Only once, since a storm may have begun after they passed.
-            () if is_in_vain && have_others_passed && !is_suspect => Throttle::Own,
-            () if is_in_vain => Throttle::GoesSecond,
-            () if is_current => Throttle::GoesFirst,
-            () => Throttle::GoesAhead,
-        }
+        place
     }
 
     fn own(&mut self, owner: &Owner) -> &mut Scope {
@@ -387,14 +341,15 @@ impl Scopes {
     }
 
     fn tell_both(&mut self, ticket: &Ticket, mut tell: impl FnMut(&mut Scope)) {
+        if ticket.role == Role::Call {
+            return;
+        }
         let tenant = ticket.owner.is_some().then_some(&ticket.owner);
         for owner in [&None].into_iter().chain(tenant) {
             let scope = self.own(owner);
             let was_open = scope.breaker.outage().is_some();
             tell(scope);
-            if scope.latest == ticket.seq {
-                scope.alone_until = Time(0);
-            }
+
             if scope.breaker.outage().is_some() != was_open {
                 let cause = (!was_open).then(|| scope.said.clone());
                 self.changes.push(Change {
@@ -408,7 +363,8 @@ impl Scopes {
     fn forget_quiet_tenants(&mut self, now: Time) {
         if self.tenants.len() >= self.sweeps_at {
             self.tenants.retain(|_, scope| {
-                let is_troubled = scope.breaker.trouble().is_some() || scope.throttled.is_some();
+                let is_troubled =
+                    scope.breaker.trouble().is_some() || scope.throttles.since().is_some();
                 now - scope.sent_at
                     < if is_troubled {
                         FORGOTTEN_AFTER

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::{Scheduler, Situation};
 use crate::engine::meter::Blocker;
-use crate::engine::worker::judge::Failed;
 use crate::engine::worker::lanes::{Load, Sendable};
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, ms, secs};
-use crate::policy::failures::judge::Judge;
-use crate::policy::failures::scopes::FORGOTTEN_AFTER;
+use crate::policy::failures::ticket::Role;
+
+use crate::policy::failures::scopes::{FORGOTTEN_AFTER, Scopes};
 use crate::policy::limits::tenant::Leave;
 use crate::policy::sizing::share;
 
@@ -18,9 +18,9 @@ const LINGERS: Duration = secs(5);
 const MOST_LINGERING: usize = 2000;
 
 impl Scheduler {
-    pub(super) fn arrange(&mut self, owner: Owner, judge: &Judge<Failed>) {
+    pub(super) fn arrange(&mut self, owner: Owner, scopes: &Scopes) {
         let Situation { slots, now, .. } = self.situation;
-        let scope = judge.scopes().of(&owner);
+        let scope = scopes.of(&owner);
         let is_crowded = self.lanes.count() > MOST_LINGERING;
         for mut retry in self.lanes.touch(&owner).waiting.take_by(now, |_| true) {
             retry.ready_at = now;
@@ -31,8 +31,7 @@ impl Scheduler {
         }
         let gathering_ends = self.end_gathering(&owner, now);
         let lane = self.lanes.touch(&owner);
-        let draw = judge
-            .scopes()
+        let draw = scopes
             .draw(&owner, now)
             .filter(|_| owner.is_some() && !lane.has_drawn());
         if let Some((_, number)) = draw.and_then(|draw| lane.best(draw, false)) {
@@ -40,13 +39,10 @@ impl Scheduler {
         }
 
         // The whole API's outage is for the scheduler to keep, since it draws from every lane.
-        let outage = judge
-            .scopes()
-            .outage(&owner, now)
-            .filter(|_| owner.is_some());
+        let outage = scopes.outage(&owner, now).filter(|_| owner.is_some());
         let most = outage.map_or(usize::MAX, |outage| usize::from(now >= outage.next_probe));
         let mut leave = self.leave(&owner, most);
-        if self.sorting.is_some() && self.send_surplus_back(&owner, &leave, judge) {
+        if self.sorting.is_some() && self.send_surplus_back(&owner, &leave, scopes) {
             leave = self.leave(&owner, most);
         }
 
@@ -65,7 +61,7 @@ impl Scheduler {
         // A lane in trouble outlasts the longest that its jobs are away.
         let kept_for = match () {
             () if scope.trouble().is_some()
-                || scope.throttled_since().is_some()
+                || scope.throttles.since().is_some()
                 || lane.holdup.is_some() =>
             {
                 FORGOTTEN_AFTER
@@ -78,7 +74,7 @@ impl Scheduler {
         }
 
         let demand = lane.demand(slots, most);
-        let alone_until = Some(scope.alone_until).filter(|until| *until > now);
+        let alone_until = Some(scope.throttles.alone_until).filter(|until| *until > now);
         let startable = if may_start && alone_until.is_none() {
             demand.jobs.min(leave.now)
         } else {
@@ -87,9 +83,9 @@ impl Scheduler {
 
         let has_tried_enough = lane.open == 0
             && (outage.is_some()
-                || scope.throttled_since().is_some()
+                || scope.throttles.since().is_some()
                 || lane.gathering.len() + lane.received.len() + lane.surplus.len() == 0);
-        let is_hopeless = has_tried_enough && judge.halt(&owner).is_some();
+        let is_hopeless = has_tried_enough && scopes.halt(&owner).is_some();
         let soon = |requests: usize, is_barred: bool| {
             if is_barred {
                 0
@@ -139,10 +135,10 @@ impl Scheduler {
         } else {
             lane.demand(slots, most).jobs.min(keep)
         };
-        if self.limiter.tenants().are_booked() {
+        if self.gate.job_role == Role::Request && self.gate.limiter.tenants().are_booked() {
             jobs = self.lanes.ask_for_seat(owner, jobs, keep);
         }
-        let leave = self.limiter.tenants().expect(tenant, jobs, now);
+        let leave = self.gate.expect_jobs_of(tenant, jobs, now);
         self.lanes.touch(owner).asked = jobs;
         if has_its_share {
             Leave {

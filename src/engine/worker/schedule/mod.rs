@@ -12,7 +12,6 @@ use anyhow::Result;
 use self::surplus::Sorting;
 use super::cancellations::{self, Cancellations};
 use super::departures::Departures;
-use super::judge::Failed;
 use super::lane::Lane;
 use super::lanes::{Lanes, Load, Sendable};
 use super::leases::Leases;
@@ -22,15 +21,18 @@ use super::request::Request;
 use super::settings::{Parts, Settings};
 use crate::engine::connection::Starts;
 use crate::engine::event::of_job;
+use crate::engine::gate::Gate;
 use crate::engine::handler::{Handler, Held};
-use crate::engine::limiter::{Clearance, Limiter, Outlook, Wish};
+use crate::engine::limiter::{Clearance, Outlook, Wish};
 use crate::engine::meter::Blocker;
 use crate::engine::queue::{Hand, Priority};
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, ms, secs};
 use crate::policy::bulk::Capacity;
 use crate::policy::failures::draw::WINDOW;
-use crate::policy::failures::judge::{Judge, Prospect};
+use crate::policy::failures::judge::Prospect;
+use crate::policy::failures::scopes::Scopes;
+use crate::policy::failures::ticket::Role;
 use crate::policy::limits::demand::{Demand, Slots};
 use crate::policy::sizing::absence::MOST_READY;
 use crate::policy::sizing::keeping::{MOST_WAITING, Occasion, SPARE_AFTER};
@@ -73,7 +75,7 @@ impl Situation {
 
 /// Gives lanes their turns, one job at a time.
 pub struct Scheduler {
-    limiter: Arc<dyn Limiter>,
+    gate: Arc<Gate>,
     handler: Arc<dyn Handler>,
     capacity: Capacity,
     lanes: Lanes,
@@ -97,16 +99,16 @@ impl Scheduler {
     pub fn new(settings: &Settings, parts: &Parts) -> Scheduler {
         let now = parts.meter.clock.now();
         Scheduler {
-            limiter: parts.limiter.clone(),
+            gate: parts.gate.clone(),
             handler: parts.handler.clone(),
             lanes: Lanes::new(),
-            capacity: parts.limiter.settings().capacity(settings.bulk),
+            capacity: parts.gate.limiter.settings().capacity(settings.bulk),
             departures: Departures::new(parts.queue.clone(), settings.timeout),
             cancellations: Cancellations::new(parts.cancellations.clone()),
             preparations: Preparations::new(parts.handler.clone()),
             sorting: None,
             situation: Situation {
-                outlook: parts.limiter.outlook(now),
+                outlook: parts.gate.limiter.outlook(now),
                 slots: Slots::default(),
                 keep: 0,
                 is_probing: false,
@@ -167,7 +169,8 @@ impl Scheduler {
         for job in jobs.into_iter().map(Arc::new) {
             self.cancellations.notice(&job);
             let too_costly = || {
-                self.limiter
+                self.gate
+                    .limiter
                     .settings()
                     .refusal(job.cost)
                     .filter(|_| job.is_charged())
@@ -218,15 +221,10 @@ impl Scheduler {
         match onward {
             Onward::Departs(departure) => self.departures.waiting.push_back(departure),
             Onward::AtOnce(request) => self.lanes.touch(request.owner()).ahead.push_front(request),
-            Onward::Ahead(request) => self
+            Onward::Throttled(place, request) => self
                 .lanes
                 .touch(request.owner())
-                .ahead
-                .push_back(request.ready_from(now)),
-            Onward::Second(request) => self
-                .lanes
-                .touch(request.owner())
-                .send_second(request.ready_from(now)),
+                .place(request.ready_from(now), place),
             Onward::Retry { request, due } => {
                 let going_round = self.lanes.going_round(request.owner());
                 self.defer(request, Occasion::Retry { due, going_round }, due, now);
@@ -267,12 +265,11 @@ impl Scheduler {
     }
 
     /// Takes in how the limits and the breakers stand, and finds whose turn it is.
-    pub fn look_around(&mut self, slots: Slots, judge: &Judge<Failed>, now: Time) {
-        let scopes = judge.scopes();
+    pub fn look_around(&mut self, slots: Slots, scopes: &Scopes, now: Time) {
         let is_probing = scopes.outage(&None, now).is_some();
         let is_drawing = scopes.draws_soon(now);
         self.situation = Situation {
-            outlook: self.limiter.outlook(now),
+            outlook: self.gate.limiter.outlook(now),
             slots,
             keep: 0,
             is_probing,
@@ -285,7 +282,14 @@ impl Scheduler {
             self.sweep();
         }
         if self.sorting.is_some() {
-            for owner in self.limiter.tenants().take_changed().into_iter().map(Some) {
+            for owner in self
+                .gate
+                .limiter
+                .tenants()
+                .take_changed()
+                .into_iter()
+                .map(Some)
+            {
                 if self.lanes.get(&owner).is_some() {
                     self.lanes.touch(&owner);
                 }
@@ -294,9 +298,9 @@ impl Scheduler {
         self.lanes.offer_seats(self.situation.keep);
         self.lanes.touch(&None);
         for owner in self.lanes.take_touched(now) {
-            self.arrange(owner, judge);
+            self.arrange(owner, scopes);
         }
-        self.draw(judge);
+        self.draw(scopes);
         self.preparations.call(now);
     }
 
@@ -343,20 +347,19 @@ impl Scheduler {
     }
 
     /// Draws the whole API's next control or probe from all the lanes, if one is due.
-    fn draw(&mut self, judge: &Judge<Failed>) {
+    fn draw(&mut self, scopes: &Scopes) {
         let now = self.situation.now;
         let is_waiting = |(owner, at): &(Owner, Time)| {
             now - *at < DRAW_LASTS && self.lanes.get(owner).is_some_and(Lane::has_drawn)
         };
-        let Some(draw) = judge
-            .scopes()
+        let Some(draw) = scopes
             .draw(&None, now)
             .filter(|_| !self.drawn.as_ref().is_some_and(is_waiting))
         else {
             return;
         };
         let best = |(owner, lane, load): (&Owner, &Lane, &Load)| {
-            let own = owner.is_some().then(|| &judge.scopes().of(owner).breaker);
+            let own = owner.is_some().then(|| &scopes.of(owner).breaker);
             // A tenant in an outage draws its own probes.
             if load.sendable.drawable == 0 || own.is_some_and(|own| own.outage().is_some()) {
                 return None;
@@ -368,7 +371,7 @@ impl Scheduler {
             self.lanes.touch(&owner).draw(number);
             self.drawn = Some((owner.clone(), now));
             for owner in self.lanes.take_touched(now) {
-                self.arrange(owner, judge);
+                self.arrange(owner, scopes);
             }
         }
     }
@@ -456,8 +459,8 @@ impl Scheduler {
         }
         // Ticks that were reserved during the first handshake would be lost to the whole fleet.
         let is_cold = !is_paused && pool.is_some_and(|pool| pool.is_cold());
-        self.limiter
-            .expect(if is_cold { Demand::none(slots) } else { demand });
+        self.gate
+            .expect_jobs(if is_cold { Demand::none(slots) } else { demand });
     }
 
     /// Whether a job could start now, were it not for the limits.
@@ -472,8 +475,8 @@ impl Scheduler {
     }
 
     /// Makes the calls that are due. Returns when a lane, a probe or another call next is.
-    pub fn call(&mut self, holds_jobs: bool, judge: &Judge<Failed>, now: Time) -> Time {
-        let send = Some(judge.scopes().next_send(&None, now)).filter(|send| *send > now);
+    pub fn call(&mut self, holds_jobs: bool, scopes: &Scopes, now: Time) -> Time {
+        let send = Some(scopes.next_send(&None, Role::Request, now)).filter(|send| *send > now);
         let sweep = Some(self.next_sweep).filter(|_| self.lanes.count() > 1);
         let next = self
             .lanes
@@ -494,8 +497,8 @@ impl Scheduler {
             biased;
             owner = self.preparations.next() => owner,
             reading = self.cancellations.calls.answer() => return News::Cancelled(reading),
-            () = self.limiter.tenants().changed(), if self.sorting.is_some() => return News::Changed,
-            cleared = clearance(lane, &*self.handler, &self.limiter) => return cleared,
+            () = self.gate.limiter.tenants().changed(), if self.sorting.is_some() => return News::Changed,
+            cleared = clearance(lane, &*self.handler, &self.gate) => return cleared,
         };
         self.lanes.touch(&owner);
         News::Changed
@@ -557,7 +560,7 @@ impl Scheduler {
 }
 
 /// Never ends without a lane that has a job.
-async fn clearance(lane: Option<&Lane>, handler: &dyn Handler, limiter: &Arc<dyn Limiter>) -> News {
+async fn clearance(lane: Option<&Lane>, handler: &dyn Handler, gate: &Gate) -> News {
     let Some((lane, next)) = lane.and_then(|lane| Some((lane, lane.next()?))) else {
         return std::future::pending().await;
     };
@@ -565,14 +568,14 @@ async fn clearance(lane: Option<&Lane>, handler: &dyn Handler, limiter: &Arc<dyn
     let wish = Wish {
         cost: next.cost(),
         tenant: next.owner().clone(),
-        pool: pool.as_ref(),
+        pool,
         connects_first: false,
         new_since: next.hop.stale_at,
         can_ask_again: next.hop.can_ask_again(),
     };
     let cleared = match &lane.keyless {
         Some(failure) => Ok(Clearance::Barred(failure.clone())),
-        None => limiter.clone().start(wish).await,
+        None => gate.clear_job(wish).await,
     };
     News::Cleared(next.owner().clone(), cleared)
 }
@@ -593,7 +596,12 @@ mod tests {
         let plan = fleet.blueprint(Meter::new(Clock::starting_at(now)), Default::default());
         let parts = Parts {
             queue: plan.queue,
-            limiter: fleet.limiter().0,
+            gate: Gate::new(
+                fleet.limiter().0,
+                Default::default(),
+                Role::Request,
+                plan.meter.clone(),
+            ),
             handler: plan.handler,
             sink: None,
             cancellations: None,

@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use super::{Scheduler, Situation};
 use crate::engine::handler::Held;
-use crate::engine::worker::judge::Failed;
 use crate::engine::worker::request::Request;
 use crate::model::tenant::{Owner, Tenant};
 use crate::model::time::{Time, from_seconds, secs};
-use crate::policy::failures::judge::Judge;
+use crate::policy::failures::scopes::Scopes;
 use crate::policy::limits::tenant::{Leave, Surplus};
 use crate::policy::sizing::absence::{self, Cadence, Return, SHORT_WAIT};
 use crate::policy::sizing::keeping::Occasion;
@@ -90,7 +89,7 @@ impl Scheduler {
         &mut self,
         owner: &Owner,
         leave: &Leave,
-        judge: &Judge<Failed>,
+        scopes: &Scopes,
     ) -> bool {
         let Situation {
             outlook,
@@ -99,8 +98,8 @@ impl Scheduler {
             ..
         } = self.situation;
         let hand = self.lanes.total.ready.requests;
-        let death = judge.death_by_denial(owner, now);
-        let is_failing = owner.is_some() && judge.scopes().outage(owner, now).is_some();
+        let death = scopes.death_by_denial(owner, now);
+        let is_failing = owner.is_some() && scopes.outage(owner, now).is_some();
         let lane = self.lanes.touch(owner);
         let by_cap = leave
             .cap
@@ -167,7 +166,7 @@ impl Scheduler {
             gap,
             starts_afresh: cancelled_at > lane.placed_at.max(now - longest),
         };
-        let Some(places) = self.limiter.tenants().places(tenant, surplus, now) else {
+        let Some(places) = self.gate.limiter.tenants().places(tenant, surplus, now) else {
             return;
         };
         lane.placed_at = now.max(cancelled_at);

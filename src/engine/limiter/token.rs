@@ -1,4 +1,4 @@
-//! What a caller sees of the limits: it waits for a permit, sends, and says what the API answered.
+//! What a caller sees of the limits: it waits for a token, sends, and says what the API answered.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -68,17 +68,19 @@ pub struct Outlook {
     pub own_per_second: f64,
     /// How fast they come while they do: a task of a fleet gets runs of them at the whole rate.
     pub whole_per_second: f64,
+    /// How many more requests may be open.
+    pub room: usize,
     pub blocker: Option<Blocker>,
     pub quota_returns: Option<Time>,
 }
 
 /// A request that is ready to be sent.
 #[derive(Clone, Default)]
-pub struct Wish<'a> {
+pub struct Wish {
     pub cost: u64,
     pub tenant: Option<Tenant>,
     /// Where its connection comes from, if it needs one, and since when that must be new.
-    pub pool: Option<&'a Arc<Pool>>,
+    pub pool: Option<Arc<Pool>>,
     pub new_since: Option<Instant>,
     /// Its host is its tenant's own, so no other caller may wait for its handshake.
     pub connects_first: bool,
@@ -86,9 +88,9 @@ pub struct Wish<'a> {
     pub can_ask_again: bool,
 }
 
-impl Wish<'_> {
+impl Wish {
     pub(super) async fn connect(&self) -> Result<Connection, Failure> {
-        let Some(pool) = self.pool else {
+        let Some(pool) = &self.pool else {
             return Ok(Connection::default());
         };
         let unreachable = |cause: Cause| {
@@ -100,25 +102,32 @@ impl Wish<'_> {
 }
 
 pub enum Clearance {
-    Granted(Permit, Connection),
+    Granted(Token, Connection),
     /// It cannot be sent, and has spent nothing of any limit.
     Barred(Failure),
+}
+
+/// What could go, were it not for the limits.
+pub enum Expected {
+    Requests(Demand),
+    /// Jobs that make their own calls.
+    Starts(Demand),
+    Calls(usize),
 }
 
 #[async_trait]
 pub trait Limiter: Send + Sync {
     fn settings(&self) -> &Settings;
 
-    /// What the worker could start, so that no more than that is reserved.
-    fn expect(&self, demand: Demand);
+    /// So that no more than this is reserved.
+    fn expect(&self, expected: Expected);
 
-    /// Waits for a connection and then a permit, which must be used at once.
-    /// Callers are served in the order they came.
-    /// Dropping the future takes none.
-    async fn acquire(self: Arc<Self>, wish: Wish<'_>) -> Result<Clearance>;
+    /// Waits for a connection and then a token, which must be used at once. Callers are served in the order
+    /// they came. Dropping the future takes none.
+    async fn acquire(self: Arc<Self>, wish: Wish) -> Result<Clearance>;
 
-    /// Waits until the worker may start a job. Unless jobs make their own calls, that is `acquire`.
-    async fn start(self: Arc<Self>, wish: Wish<'_>) -> Result<Clearance>;
+    /// Waits until a job that makes its own calls may start. It pays its cost, and takes no tick.
+    async fn start(self: Arc<Self>, wish: Wish) -> Result<Clearance>;
 
     fn tenants(&self) -> &Tenants;
 
@@ -128,30 +137,30 @@ pub trait Limiter: Send + Sync {
     fn control(&self) -> Control;
 }
 
-/// Where a permit goes back to.
+/// Where a token goes back to.
 pub(super) trait Issuer: Send + Sync {
     fn hear(&self, tenant: Option<&Tenant>, sent_at: Time, signal: Signal);
     fn release(&self, tenant: Option<&Tenant>);
 }
 
-/// Leave to send one request. It counts as an open request until it is dropped.
-pub struct Permit {
+/// Pays for one request. It counts as an open request until it is dropped.
+pub struct Token {
     pub(super) issuer: Arc<dyn Issuer>,
     pub(super) granted_at: Time,
     /// False for a job that will make its own calls.
-    pub is_for_request: bool,
+    pub(super) is_for_request: bool,
     pub cost: u64,
-    pub tenant: Option<Tenant>,
+    pub(super) tenant: Option<Tenant>,
 }
 
-impl Permit {
+impl Token {
     pub fn answered(&self, signal: Signal) {
         self.issuer
             .hear(self.tenant.as_ref(), self.granted_at, signal);
     }
 }
 
-impl Drop for Permit {
+impl Drop for Token {
     fn drop(&mut self) {
         if self.is_for_request {
             self.issuer.release(self.tenant.as_ref());
