@@ -1,4 +1,4 @@
-//! What a worker on SQS has around it: its queue and table, its place in ECS, and the keepers for those.
+//! What a worker on SQS has around it: its queue and table, its place in ECS, and the background tasks for those.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -42,7 +42,7 @@ struct OnEcs {
     metadata: Metadata,
 }
 
-/// The keepers that a task may have.
+/// The background tasks that a task may have.
 pub struct Duties {
     pub scaler: Option<Scaler>,
     pub emits_metrics: bool,

@@ -109,7 +109,7 @@ impl Args {
         };
 
         let closing = CancellationToken::new();
-        let mut keepers = Vec::new();
+        let mut background = Vec::new();
         let reporter = match &sharing {
             Sharing::Fleet { table, names } => Some(Reporter::of_proxy(
                 table.clone(),
@@ -118,7 +118,7 @@ impl Args {
             )),
             _ => None,
         };
-        let limiter = sharing.limiter(limits, &meter, &closing, &mut keepers);
+        let limiter = sharing.limiter(limits, &meter, &closing, &mut background);
         // A call has no attempts to spend, so an outage is never given up on.
         let patience = scopes::Settings {
             max_outage: Duration::MAX,
@@ -131,12 +131,12 @@ impl Args {
             names: self.names(),
             meter: meter.clone(),
         };
-        let mut keepers: Vec<_> = keepers
+        let mut background: Vec<_> = background
             .into_iter()
-            .map(|keeper| keeper.boxed_local())
+            .map(|task| task.boxed_local())
             .collect();
-        keepers.extend(reporter.map(|reporter| reporter.keep(&closing).boxed_local()));
-        keepers.extend(
+        background.extend(reporter.map(|reporter| reporter.keep(&closing).boxed_local()));
+        background.extend(
             (self.metrics == work::Metrics::Emf).then(|| metrics.keep(&closing).boxed_local()),
         );
 
@@ -160,7 +160,7 @@ impl Args {
         };
         tokio::select! {
             () = serve => {}
-            _ = join_all(keepers) => {}
+            _ = join_all(background) => {}
         }
         info!("{}", drain::effort(&meter, meter.clock.now() - began));
         Ok(Exit::Done)

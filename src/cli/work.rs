@@ -195,8 +195,8 @@ impl Args {
             return Ok(self.exit_on_signal());
         }
         let assembly = blueprint.assemble();
-        let keepers = task.keep(duties, assembly.closing.clone());
-        let stop = assembly.drain(keepers).await?;
+        let background = task.keep(duties, assembly.closing.clone());
+        let stop = assembly.drain(background).await?;
         let tally = meter.figures().tally;
         info!(
             "{}; {}",

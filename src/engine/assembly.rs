@@ -1,4 +1,4 @@
-//! Puts a worker together with its limiter, and with the keepers that must run beside it.
+//! Puts a worker together with its limiter, and with the background tasks that must run beside it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +22,7 @@ use crate::model::error::Unfinished;
 use crate::model::time::{Time, secs};
 use crate::policy::failures::scopes;
 
-/// For the keepers' last words to the table and to ECS.
+/// For the background tasks' last words to the table and to ECS.
 pub const FAREWELL: Duration = secs(3);
 
 /// Where the limits are kept, and so who shares them.
@@ -53,8 +53,8 @@ pub struct Blueprint {
 
 pub struct Assembly {
     pub worker: BoxFuture<'static, Stop>,
-    pub keepers: Vec<BoxFuture<'static, ()>>,
-    /// Cancelled when the worker has stopped, which ends the keepers.
+    pub background: Vec<BoxFuture<'static, ()>>,
+    /// Cancelled when the worker has stopped, which ends the background tasks.
     pub closing: CancellationToken,
     pub limiter: Arc<dyn Limiter>,
 }
@@ -82,19 +82,19 @@ impl Blueprint {
             controls,
         } = self;
         let closing = CancellationToken::new();
-        let mut keepers = Vec::new();
-        keepers.extend(sharing.reporter(&meter).map(|reporter| {
+        let mut background = Vec::new();
+        background.extend(sharing.reporter(&meter).map(|reporter| {
             let closing = closing.clone();
             async move { reporter.keep(&closing).await }.boxed()
         }));
         let cancellations = sharing.cancellations();
-        let limiter = sharing.limiter(limits, &meter, &closing, &mut keepers);
+        let limiter = sharing.limiter(limits, &meter, &closing, &mut background);
         let patience = scopes::Settings {
             max_outage: settings.max_outage,
             is_awaited: settings.until_empty,
         };
         let gate = Gate::new(limiter, patience, handler.role(), meter.clone());
-        keepers.push(serve(handler.clone(), gate.clone(), closing.clone()).boxed());
+        background.push(serve(handler.clone(), gate.clone(), closing.clone()).boxed());
         let limiter = gate.limiter.clone();
         let parts = Parts {
             queue,
@@ -111,7 +111,7 @@ impl Blueprint {
         };
         Assembly {
             worker: worker.boxed(),
-            keepers,
+            background,
             closing,
             limiter,
         }
@@ -151,20 +151,20 @@ impl Sharing {
         }
     }
 
-    /// Adds to `keepers` the one without which the limiter grants nothing.
+    /// Adds to `background tasks` the one without which the limiter grants nothing.
     pub fn limiter(
         self,
         limits: limiter::Settings,
         meter: &Meter,
         closing: &CancellationToken,
-        keepers: &mut Vec<BoxFuture<'static, ()>>,
+        background: &mut Vec<BoxFuture<'static, ()>>,
     ) -> Arc<dyn Limiter> {
         let closing = closing.clone();
         let (store, last_send): (Arc<dyn Store>, Time) = match self {
             Sharing::Fleet { table, names } => {
                 let budget = Arc::new(Budget::shared(limits, names, table, meter.clone()));
                 let kept = budget.clone();
-                keepers.push(async move { kept.keep(&closing).await }.boxed());
+                background.push(async move { kept.keep(&closing).await }.boxed());
                 return budget;
             }
             Sharing::Local(store) => (store, Time(0)),
@@ -179,24 +179,24 @@ impl Sharing {
             meter.clone(),
         ));
         let kept = budget.clone();
-        keepers.push(async move { kept.keep(&closing).await }.boxed());
+        background.push(async move { kept.keep(&closing).await }.boxed());
         budget
     }
 }
 
 impl Assembly {
-    /// Runs the worker until it stops. `beside` runs with the keepers, and should end with `closing` too.
+    /// Runs the worker until it stops. `beside` runs with the background tasks, and should end with `closing` too.
     pub async fn drain(self, beside: impl Future) -> Result<Stop> {
         let Assembly {
             worker,
-            keepers,
+            background,
             closing,
             ..
         } = self;
-        // A task of its own, so that its every step does not poll the keepers too.
+        // A task of its own, so that its every step does not poll the background tasks too.
         let worker = tokio::spawn(worker);
         tokio::select! {
-            _ = async { tokio::join!(join_all(keepers), beside) } => {}
+            _ = async { tokio::join!(join_all(background), beside) } => {}
             () = async { closing.cancelled().await; tokio::time::sleep(FAREWELL).await } => {}
         }
         worker.await.context(Unfinished)

@@ -16,7 +16,7 @@ use super::versions::Buffers;
 use crate::engine::connection::{Pool, Starts};
 use crate::model::time::secs;
 
-/// A lane with jobs asks for its host twice a second.
+/// A tenant queue with jobs asks for its host twice a second.
 const FORGOTTEN_AFTER: Duration = secs(2);
 
 pub enum Hosts {
@@ -96,7 +96,7 @@ impl Pools {
             let has_jobs = asked_at.elapsed() < FORGOTTEN_AFTER;
             // The worker speaks for a host that all its jobs share.
             if self.is_per_tenant {
-                // This keeps a link that is ready. One more is dialed only when a lane could use it.
+                // This keeps a link that is ready. One more is dialed only when a request could use it.
                 let jobs = usize::from(has_jobs && pool.is_ready());
                 pool.expect(Starts {
                     jobs,

@@ -148,7 +148,7 @@ pub struct Stamp {
     pub tenant: Option<Tenant>,
     /// How often in a row it has been sent back to wait for its tenant.
     #[serde(rename = "turns", skip_serializing_if = "is_zero")]
-    pub absences: u32,
+    pub deferrals: u32,
     #[serde(flatten)]
     pub history: History,
     #[serde(skip_serializing_if = "Tries::is_empty")]
@@ -314,7 +314,7 @@ impl Stamp {
         Stamp {
             new_key: with_new_key.then(nonce).or_else(|| self.new_key.clone()),
             history: History::default(),
-            absences: 0,
+            deferrals: 0,
             tries: Tries::default(),
             under: self.under.clone().filter(|_| next.is_some()),
             next,

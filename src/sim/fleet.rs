@@ -221,12 +221,12 @@ impl Fleet {
         }
     }
 
-    /// A limiter whose keepers run, for a test that asks for its own permits.
+    /// A limiter whose background tasks run, for a test that asks for its own permits.
     pub fn limiter(&self) -> (Arc<dyn Limiter>, Meter) {
         let meter = Meter::new(Clock::starting_at(self.now()));
         let Assembly {
             worker,
-            keepers,
+            background,
             limiter,
             ..
         } = self
@@ -234,17 +234,17 @@ impl Fleet {
             .assemble();
         tokio::spawn(async move {
             let _never_started = worker;
-            join_all(keepers).await
+            join_all(background).await
         });
         (limiter, meter)
     }
 
     fn task(&self, meter: Meter, controls: Controls) -> impl Future<Output = Stop> + use<> {
         let Assembly {
-            worker, keepers, ..
+            worker, background, ..
         } = self.blueprint(meter, controls).assemble();
         // One task, so that a freeze or a crash takes all of it.
-        async move { tokio::join!(worker, join_all(keepers)).0 }
+        async move { tokio::join!(worker, join_all(background)).0 }
     }
 
     /// Drains the jobs as `run` does, through a real state file, and leaves the fake queue alone.

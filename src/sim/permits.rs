@@ -7,7 +7,7 @@ use super::api::Script;
 use super::fleet::Fleet;
 use super::{promises, simulate};
 use crate::engine::connection::{Body, Pool};
-use crate::engine::limiter::{Clearance, Wish};
+use crate::engine::limiter::{Clearance, PermitRequest};
 use crate::model::time::{ms, secs};
 use crate::policy::limits::quota::{Quota, Unit};
 
@@ -19,7 +19,11 @@ fn several_callers_get_spaced_permits_in_the_order_they_came() {
             fleet.shares_table = shares_table;
             let (limiter, _) = fleet.limiter();
             let callers = (0..25).map(|_| async {
-                limiter.clone().acquire(Wish::default()).await.unwrap();
+                limiter
+                    .clone()
+                    .acquire(PermitRequest::default())
+                    .await
+                    .unwrap();
                 Instant::now()
             });
             let granted = timeout(secs(5), join_all(callers)).await.unwrap();
@@ -34,8 +38,12 @@ fn a_permit_counts_against_the_cap_until_it_is_dropped() {
         let mut fleet = Fleet::new("unlimited", 1);
         fleet.limits.max_in_flight = Some(1);
         let (limiter, _) = fleet.limiter();
-        let first = limiter.clone().acquire(Wish::default()).await.unwrap();
-        let mut second = limiter.acquire(Wish::default());
+        let first = limiter
+            .clone()
+            .acquire(PermitRequest::default())
+            .await
+            .unwrap();
+        let mut second = limiter.acquire(PermitRequest::default());
         assert!(timeout(secs(30), &mut second).await.is_err());
         drop(first);
         assert!(timeout(ms(1), second).await.is_ok());
@@ -109,13 +117,13 @@ fn a_fleet_does_not_use_a_stale_permit() {
         let (limiter, meter) = fleet.limiter();
         let pool = Pool::new(fleet.api.clone());
         for (stall, is_sent) in [(ms(30), false), (ms(0), true)] {
-            let wish = Wish {
+            let wanted = PermitRequest {
                 pool: Some(pool.clone()),
                 can_ask_again: true,
-                ..Wish::default()
+                ..PermitRequest::default()
             };
             let Clearance::Granted(_permit, mut connection) =
-                limiter.clone().acquire(wish).await.unwrap()
+                limiter.clone().acquire(wanted).await.unwrap()
             else {
                 panic!("it was barred")
             };

@@ -239,7 +239,7 @@ fn a_ten_minute_outage_kills_no_job_however_many_are_left() {
             fleet.enqueue(jobs(left, two_to_three_seconds));
             sleep(secs(600)).await;
             let wasted = fleet.api.0.lock().arrivals.len() - 100;
-            // Too few jobs to open the breakers are each tried every 10 to 20 s.
+            // Too few jobs to open the circuit breakers are each tried every 10 to 20 s.
             let most = if left < 10 * tasks {
                 50 * left
             } else {

@@ -63,7 +63,7 @@ struct State {
     with_room: BTreeSet<u64>,
     opened: u64,
     dialing: usize,
-    /// Each stands in for a link, so that the breaker learns of the outage.
+    /// Each stands in for a link, so that the circuit breaker learns of the outage.
     failures: VecDeque<FailedDial>,
     starts: Starts,
     /// The callers that wait for room.

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 
 use super::Gate;
 use crate::engine::connection::Starts;
-use crate::engine::limiter::{Clearance, Expected, Wish};
+use crate::engine::limiter::{Clearance, Expected, PermitRequest};
 use crate::model::fault::Failure;
 use crate::model::tenant::Owner;
 use crate::model::time::Time;
@@ -100,7 +100,7 @@ impl Caller<'_> {
     /// `prepare` runs each time that it is the call's turn.
     pub async fn clear<F>(self, prepare: impl Fn() -> F) -> Result<Clearance>
     where
-        F: Future<Output = Result<Wish, Failure>>,
+        F: Future<Output = Result<PermitRequest, Failure>>,
     {
         loop {
             self.until_turn_is(true).await;
@@ -114,22 +114,22 @@ impl Caller<'_> {
 
     async fn acquire(
         &self,
-        prepared: impl Future<Output = Result<Wish, Failure>>,
+        prepared: impl Future<Output = Result<PermitRequest, Failure>>,
     ) -> Result<Clearance> {
-        let wish = match prepared.await {
-            Ok(wish) => wish,
+        let wanted = match prepared.await {
+            Ok(wanted) => wanted,
             Err(failure) => return Ok(Clearance::Barred(failure)),
         };
         self.change_line(|_| {});
-        self.dial_ahead(&wish);
-        self.gate.limiter.clone().acquire(wish).await
+        self.dial_ahead(&wanted);
+        self.gate.limiter.clone().acquire(wanted).await
     }
 
     /// For the calls behind this one.
-    fn dial_ahead(&self, wish: &Wish) {
+    fn dial_ahead(&self, wanted: &PermitRequest) {
         let outlook = self.gate.limiter.outlook(self.gate.meter.clock.now());
         let lines = self.gate.lines.lock();
-        let calls = match wish.connects_first {
+        let calls = match wanted.connects_first {
             _ if outlook.blocker.is_some() => 1,
             true => lines.by_owner[self.owner].startable,
             false => lines.startable,
@@ -138,10 +138,10 @@ impl Caller<'_> {
             jobs: calls.min(outlook.room),
             per_second: outlook.whole_per_second,
         };
-        wish.pool.iter().for_each(|pool| pool.expect(starts));
+        wanted.pool.iter().for_each(|pool| pool.expect(starts));
     }
 
-    async fn until_turn_is(&self, wanted: bool) {
+    async fn until_turn_is(&self, is_turn: bool) {
         let clock = &self.gate.meter.clock;
         loop {
             let changed = self.gate.changed.notified();
@@ -151,14 +151,14 @@ impl Caller<'_> {
             } else {
                 Time::NEVER
             };
-            if (turn_at <= clock.now()) == wanted {
+            if (turn_at <= clock.now()) == is_turn {
                 return;
             }
             tokio::select! {
                 biased;
                 () = self.moved.notified() => {}
                 () = changed, if is_head => {}
-                () = clock.sleep_until(turn_at), if is_head && wanted => {}
+                () = clock.sleep_until(turn_at), if is_head && is_turn => {}
             }
         }
     }

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use self::callers::Lines;
 use super::connection::Connection;
 use super::event::{About, Event};
-use super::limiter::{Clearance, Expected, Limiter, Signal, Token, Wish};
+use super::limiter::{Clearance, Expected, Limiter, PermitRequest, Signal, Token};
 use super::meter::Meter;
 use crate::model::fault::Failure;
 use crate::model::history::History;
@@ -24,7 +24,7 @@ use crate::policy::failures::scopes::{self, Scopes};
 use crate::policy::failures::throttles::Place;
 use crate::policy::failures::ticket::{Outcome, Role, Ticket};
 use crate::policy::limits::demand::Demand;
-use crate::policy::limits::tenant::Leave;
+use crate::policy::limits::tenant::Allowance;
 
 pub struct Gate {
     pub limiter: Arc<dyn Limiter>,
@@ -68,18 +68,18 @@ impl Gate {
     }
 
     /// The same for one tenant. Returns how many may start.
-    pub fn expect_jobs_of(&self, tenant: &Tenant, requests: usize, now: Time) -> Leave {
+    pub fn expect_jobs_of(&self, tenant: &Tenant, requests: usize, now: Time) -> Allowance {
         match self.job_role {
-            Role::Job => self.limiter.tenants().leave_to_start(tenant, now),
+            Role::Job => self.limiter.tenants().allowance_to_start(tenant, now),
             _ => self.limiter.tenants().expect(tenant, requests, now),
         }
     }
 
     /// For the request whose turn it is in a worker. Dropping the future takes nothing.
-    pub async fn clear_job(&self, wish: Wish) -> Result<Clearance> {
+    pub async fn clear_job(&self, wanted: PermitRequest) -> Result<Clearance> {
         match self.job_role {
-            Role::Job => self.limiter.clone().start(wish).await,
-            _ => self.limiter.clone().acquire(wish).await,
+            Role::Job => self.limiter.clone().start(wanted).await,
+            _ => self.limiter.clone().acquire(wanted).await,
         }
     }
 

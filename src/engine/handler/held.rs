@@ -71,7 +71,7 @@ impl Held {
 
     /// Whether its tenant queue counts it as away while it is back in the queue.
     pub fn has_been_deferred(&self) -> bool {
-        self.stamp.absences > 0 || self.stamp.history.failures > 0
+        self.stamp.deferrals > 0 || self.stamp.history.failures > 0
     }
 }
 

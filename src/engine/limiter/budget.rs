@@ -1,4 +1,4 @@
-//! The limits of the whole API, and the state that its keepers fill.
+//! The limits of the whole API, and the state that its background tasks fill.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Once};
@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::settings::Settings;
 use super::tenants::Tenants;
-use super::token::{Clearance, Expected, Issuer, Limiter, Outlook, Signal, Token, Wish};
+use super::token::{Clearance, Expected, Issuer, Limiter, Outlook, PermitRequest, Signal, Token};
 use crate::engine::connection::{Connection, Notice};
 use crate::engine::event::Event;
 use crate::engine::meter::{Blocker, Meter};
@@ -57,7 +57,7 @@ pub trait Pace: Send + 'static {
     fn earlier_send(&self) -> Time;
 
     /// How many seconds of the whole limit to keep jobs in hand for.
-    fn seconds_in_hand(&self) -> f64;
+    fn seconds_to_prefetch(&self) -> f64;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,7 +72,7 @@ pub struct State<P> {
     pub control: Control,
     /// When the call that brought `control` was made. Nothing is sent before the first.
     pub heard_at: Option<Time>,
-    /// What the API has told this process, which the control keeper passes on.
+    /// What the API has told this process, which the control background task passes on.
     pub pause: Pause,
     pub spacing: Spacing,
     /// What the worker says that it could start.
@@ -104,7 +104,7 @@ pub struct State<P> {
 impl<P: Pace> State<P> {
     /// The permits a second that this process should have jobs for.
     fn own_per_second(&self) -> f64 {
-        self.spacing.per_second() * self.pace.seconds_in_hand()
+        self.spacing.per_second() * self.pace.seconds_to_prefetch()
     }
 
     pub fn throttle(&self) -> Throttle {
@@ -210,7 +210,7 @@ pub struct Budget<P> {
     pub(super) meter: Meter,
     pub(super) state: Mutex<State<P>>,
     pub(super) tenants: Tenants,
-    /// A keeper has secured something, or the API has spoken.
+    /// A background task has secured something, or the API has spoken.
     pub(super) changed: Notify,
     demanded: Notify,
     /// How long after its permit a request is late.
@@ -349,7 +349,7 @@ impl<P: Pace> Budget<P> {
         }
     }
 
-    /// A keeper's call failed. It will try again, unless the failure needs a person.
+    /// A background task's call failed. It will try again, unless the failure needs a person.
     pub(super) fn trouble(&self, error: &anyhow::Error) {
         let mut state = self.state.lock();
         let now = self.now();
@@ -365,7 +365,7 @@ impl<P: Pace> Budget<P> {
         }
     }
 
-    /// A keeper's wait: until `time`, or any change of demand or state.
+    /// A background task's wait: until `time`, or any change of demand or state.
     pub(super) async fn idle(&self, time: Time) {
         tokio::select! { biased;
             () = self.changed.notified() => {}
@@ -374,7 +374,7 @@ impl<P: Pace> Budget<P> {
         }
     }
 
-    /// Wakes the keepers if `change` makes a difference to them.
+    /// Wakes the background tasks if `change` makes a difference to them.
     fn change_demand(&self, change: impl FnOnce(&mut State<P>)) {
         let mut state = self.state.lock();
         let before = [state.demand(), state.expected_starts];
@@ -385,21 +385,21 @@ impl<P: Pace> Budget<P> {
     }
 
     /// `None` if the tenant's allowance ended first. Only the first caller holds a connection.
-    async fn pass(self: &Arc<Self>, wish: &Wish) -> Result<Option<Clearance>> {
-        let mut early = if wish.connects_first {
-            Some(wish.connect().await)
+    async fn pass(self: &Arc<Self>, wanted: &PermitRequest) -> Result<Option<Clearance>> {
+        let mut early = if wanted.connects_first {
+            Some(wanted.connect().await)
         } else {
             None
         };
         let _caller = Caller::join(self);
         let _locked = self.in_order.lock().await;
-        self.change_demand(|state| state.first_cost = wish.cost);
+        self.change_demand(|state| state.first_cost = wanted.cost);
         loop {
             self.unblocked().await?;
 
             let connected = match early.take() {
                 Some(early) => early,
-                None => wish.connect().await,
+                None => wanted.connect().await,
             };
             let connection = match connected {
                 Ok(connection) => connection,
@@ -408,16 +408,21 @@ impl<P: Pace> Budget<P> {
             let granted_at = tokio::select! {
                 biased;
                 () = connection.lost() => continue,
-                granted_at = self.tick(wish.cost, wish.tenant.as_ref()) => granted_at?,
+                granted_at = self.tick(wanted.cost, wanted.tenant.as_ref()) => granted_at?,
             };
-            return Ok(granted_at.map(|at| self.grant(wish, connection, at)));
+            return Ok(granted_at.map(|at| self.grant(wanted, connection, at)));
         }
     }
 
-    fn grant(self: &Arc<Self>, wish: &Wish, connection: Connection, granted_at: Time) -> Clearance {
+    fn grant(
+        self: &Arc<Self>,
+        wanted: &PermitRequest,
+        connection: Connection,
+        granted_at: Time,
+    ) -> Clearance {
         let budget = self.clone();
-        let tenant = wish.tenant.clone();
-        let cost = wish.cost;
+        let tenant = wanted.tenant.clone();
+        let cost = wanted.cost;
         let written = Notice::new(move |is_written| {
             let now = budget.now();
             budget.count_from(tenant.as_ref(), cost, now);
@@ -429,13 +434,13 @@ impl<P: Pace> Budget<P> {
             }
         });
         // Other tasks' ticks do not move for a late write.
-        let can_go_stale = wish.can_ask_again && P::SHARED;
+        let can_go_stale = wanted.can_ask_again && P::SHARED;
         let use_by = self
             .patience
             .filter(|_| can_go_stale)
             .map(|patience| self.meter.clock.instant(granted_at + patience));
         Clearance::Granted(
-            self.token(wish, true, granted_at),
+            self.token(wanted, true, granted_at),
             connection.permitted(written, use_by),
         )
     }
@@ -461,7 +466,7 @@ impl<P: Pace> Budget<P> {
     /// Returns the time of passing every limit.
     async fn tick(&self, cost: u64, tenant: Option<&Tenant>) -> Result<Option<Time>> {
         let look = |state: &mut State<P>, now: Time| {
-            if tenant.is_some_and(|tenant| self.tenants.leave(tenant, now).now == 0) {
+            if tenant.is_some_and(|tenant| self.tenants.allowance(tenant, now).now == 0) {
                 return Due::Now(None);
             }
             if let Due::At(due) = self.admit(state, cost, now) {
@@ -495,13 +500,18 @@ impl<P: Pace> Budget<P> {
         }
     }
 
-    fn token(self: &Arc<Self>, wish: &Wish, is_for_request: bool, granted_at: Time) -> Token {
+    fn token(
+        self: &Arc<Self>,
+        wanted: &PermitRequest,
+        is_for_request: bool,
+        granted_at: Time,
+    ) -> Token {
         Token {
             issuer: self.clone(),
             granted_at,
             is_for_request,
-            cost: wish.cost,
-            tenant: wish.tenant.clone(),
+            cost: wanted.cost,
+            tenant: wanted.tenant.clone(),
         }
     }
 
@@ -568,28 +578,28 @@ impl<P: Pace> Limiter for Budget<P> {
         });
     }
 
-    async fn acquire(self: Arc<Self>, wish: Wish) -> Result<Clearance> {
+    async fn acquire(self: Arc<Self>, wanted: PermitRequest) -> Result<Clearance> {
         loop {
-            if let Some(tenant) = &wish.tenant {
+            if let Some(tenant) = &wanted.tenant {
                 self.tenants.until_allowed(tenant).await;
             }
-            if let Some(clearance) = self.pass(&wish).await? {
+            if let Some(clearance) = self.pass(&wanted).await? {
                 return Ok(clearance);
             }
         }
     }
 
-    async fn start(self: Arc<Self>, wish: Wish) -> Result<Clearance> {
+    async fn start(self: Arc<Self>, wanted: PermitRequest) -> Result<Clearance> {
         self.unblocked().await?;
-        let connection = match wish.connect().await {
+        let connection = match wanted.connect().await {
             Ok(connection) => connection,
             Err(failure) => return Ok(Clearance::Barred(failure)),
         };
         let granted_at = self
-            .wait_for(|state, now| Self::admit_start(state, wish.cost, now))
+            .wait_for(|state, now| Self::admit_start(state, wanted.cost, now))
             .await?;
         Ok(Clearance::Granted(
-            self.token(&wish, false, granted_at),
+            self.token(&wanted, false, granted_at),
             connection,
         ))
     }

@@ -36,7 +36,7 @@ impl<P: Pace> Watch for ControlWatch<'_, P> {
         if self.budget.state.lock().demand().jobs == 0 {
             return self.budget.idle(due).await;
         }
-        // Demand changes with every job, so a busy keeper looks now and then instead.
+        // Demand changes with every job, so a busy background task looks now and then instead.
         _ = tokio::time::timeout(ms(100), self.budget.changed.notified()).await;
     }
 

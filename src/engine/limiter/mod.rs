@@ -1,4 +1,4 @@
-//! Tokens, each of which pays for a request. A [`Budget`] grants them from what its keepers have secured in a store.
+//! Tokens, each of which pays for a request. A [`Budget`] grants them from what its background tasks have secured in a store.
 //!
 //! Each limit has a file here for its I/O, and one of the same name in `policy::limits` for its decisions.
 
@@ -18,4 +18,4 @@ mod watch;
 pub use self::budget::Budget;
 pub use self::settings::{COSTLESS, Settings, TENANTLESS};
 pub use self::tenants::Tenants;
-pub use self::token::{Clearance, Expected, Limiter, Outlook, Signal, Token, Wish};
+pub use self::token::{Clearance, Expected, Limiter, Outlook, PermitRequest, Signal, Token};

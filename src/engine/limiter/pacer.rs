@@ -128,7 +128,7 @@ impl Pace for Local {
         self.recalled.unwrap_or_default()
     }
 
-    fn seconds_in_hand(&self) -> f64 {
+    fn seconds_to_prefetch(&self) -> f64 {
         1.0
     }
 }

@@ -131,7 +131,7 @@ impl Pace for Shared {
         Time(0)
     }
 
-    fn seconds_in_hand(&self) -> f64 {
+    fn seconds_to_prefetch(&self) -> f64 {
         // The next run is reserved while this one's jobs are still in hand.
         1.5 * self.reserver.fraction()
     }

@@ -10,7 +10,7 @@ use crate::engine::meter::Meter;
 use crate::model::tenant::Tenant;
 use crate::model::time::{Time, ms, secs};
 use crate::policy::limits::demand::may_start_beside;
-use crate::policy::limits::tenant::{Account, Board, Leave, Places, Refused, Surplus};
+use crate::policy::limits::tenant::{Account, Allowance, Board, Places, Refused, Surplus};
 
 pub(super) struct Entry {
     pub(super) account: Account,
@@ -28,7 +28,7 @@ pub(super) struct State {
     /// Throttles that the board has yet to hear of.
     pub(super) news: BTreeMap<Tenant, Refused>,
     pub(super) renewals: BTreeSet<(Time, Tenant)>,
-    /// Those whose leave has changed since the worker last asked for it.
+    /// Those whose allowance has changed since the worker last asked for it.
     pub(super) changed: BTreeSet<Tenant>,
 }
 
@@ -39,7 +39,7 @@ pub struct Tenants {
     pub(super) state: Mutex<State>,
     /// For those who wait for a tenant.
     pub(super) opened: Notify,
-    /// For the two keepers.
+    /// For the two background tasks.
     pub(super) board_is_due: Notify,
     pub(super) renewal_is_due: Notify,
 }
@@ -63,21 +63,23 @@ impl Tenants {
     }
 
     /// There are `requests` that wait only for their tenant and a token.
-    pub fn expect(&self, tenant: &Tenant, requests: usize, now: Time) -> Leave {
+    pub fn expect(&self, tenant: &Tenant, requests: usize, now: Time) -> Allowance {
         self.change(tenant, now, |entry, is_known| {
             entry.account.jobs = requests;
-            leave(entry, is_known, now)
+            allowance(entry, is_known, now)
         })
     }
 
-    pub fn leave(&self, tenant: &Tenant, now: Time) -> Leave {
-        self.change(tenant, now, |entry, is_known| leave(entry, is_known, now))
+    pub fn allowance(&self, tenant: &Tenant, now: Time) -> Allowance {
+        self.change(tenant, now, |entry, is_known| {
+            allowance(entry, is_known, now)
+        })
     }
 
     /// For jobs that make their own calls.
-    pub fn leave_to_start(&self, tenant: &Tenant, now: Time) -> Leave {
+    pub fn allowance_to_start(&self, tenant: &Tenant, now: Time) -> Allowance {
         self.change(tenant, now, |entry, is_known| {
-            leave_to_start(entry, is_known, now)
+            allowance_to_start(entry, is_known, now)
         })
     }
 
@@ -106,14 +108,14 @@ impl Tenants {
         let clock = &self.meter.clock;
         loop {
             let opened = self.opened.notified();
-            let leave = self.leave(tenant, clock.now());
-            if leave.now > 0 {
+            let allowance = self.allowance(tenant, clock.now());
+            if allowance.now > 0 {
                 return;
             }
             tokio::select! {
                 biased;
                 () = opened => {}
-                () = clock.sleep_until(leave.changes_at) => {}
+                () = clock.sleep_until(allowance.changes_at) => {}
             }
         }
     }
@@ -203,32 +205,35 @@ impl Tenants {
     }
 }
 
-fn leave(entry: &Entry, is_known: bool, now: Time) -> Leave {
-    let leave = entry.account.leave(now);
+fn allowance(entry: &Entry, is_known: bool, now: Time) -> Allowance {
+    let allowance = entry.account.allowance(now);
     if is_known {
-        leave
+        allowance
     } else {
-        Leave { now: 0, ..leave }
+        Allowance {
+            now: 0,
+            ..allowance
+        }
     }
 }
 
-fn leave_to_start(entry: &Entry, is_known: bool, now: Time) -> Leave {
-    let leave = entry.account.leave(now);
-    if leave.holdup.is_some() {
-        return leave;
+fn allowance_to_start(entry: &Entry, is_known: bool, now: Time) -> Allowance {
+    let allowance = entry.account.allowance(now);
+    if allowance.holdup.is_some() {
+        return allowance;
     }
-    let per_second = secs(1).div_duration_f64(leave.gap);
-    let most = (per_second.ceil() as usize).min(leave.cap.unwrap_or(usize::MAX));
+    let per_second = secs(1).div_duration_f64(allowance.gap);
+    let most = (per_second.ceil() as usize).min(allowance.cap.unwrap_or(usize::MAX));
     let soon = if may_start_beside(entry.account.jobs, per_second) {
         most
     } else {
         0
     };
-    Leave {
+    Allowance {
         now: if is_known { soon } else { 0 },
         soon,
         from: now,
         changes_at: now + ms(100),
-        ..leave
+        ..allowance
     }
 }

@@ -76,7 +76,7 @@ pub struct Outlook {
 
 /// A request that is ready to be sent.
 #[derive(Clone, Default)]
-pub struct Wish {
+pub struct PermitRequest {
     pub cost: u64,
     pub tenant: Option<Tenant>,
     /// Where its connection comes from, if it needs one, and since when that must be new.
@@ -88,7 +88,7 @@ pub struct Wish {
     pub can_ask_again: bool,
 }
 
-impl Wish {
+impl PermitRequest {
     pub(super) async fn connect(&self) -> Result<Connection, Failure> {
         let Some(pool) = &self.pool else {
             return Ok(Connection::default());
@@ -124,10 +124,10 @@ pub trait Limiter: Send + Sync {
 
     /// Waits for a connection and then a token, which must be used at once. Callers are served in the order
     /// they came. Dropping the future takes none.
-    async fn acquire(self: Arc<Self>, wish: Wish) -> Result<Clearance>;
+    async fn acquire(self: Arc<Self>, wanted: PermitRequest) -> Result<Clearance>;
 
     /// Waits until a job that makes its own calls may start. It pays its cost, and takes no tick.
-    async fn start(self: Arc<Self>, wish: Wish) -> Result<Clearance>;
+    async fn start(self: Arc<Self>, wanted: PermitRequest) -> Result<Clearance>;
 
     fn tenants(&self) -> &Tenants;
 

@@ -172,7 +172,7 @@ pub trait Queue: Send + Sync {
 }
 
 /// How many received jobs should be in hand, and how many are.
-pub struct Hand {
+pub struct Prefetch {
     pub priority: Priority,
     pub want: usize,
     pub have: usize,

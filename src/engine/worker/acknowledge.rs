@@ -87,9 +87,9 @@ impl Acknowledger {
         leases: &mut Leases,
         now: Time,
     ) -> Result<()> {
-        let setback = &mut self.backlog.setback;
-        let outcome = setback.note(told, now);
-        let tries_again = outcome.is_ok() && !setback.is_lasting(now);
+        let retry_state = &mut self.backlog.retry_state;
+        let outcome = retry_state.note(told, now);
+        let tries_again = outcome.is_ok() && !retry_state.is_lasting(now);
         let mut again = Vec::new();
         for ack in batch {
             match (ack.progress, &ack.fate) {

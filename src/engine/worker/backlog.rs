@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::setback::Setback;
+use super::retry_state::RetryState;
 use crate::engine::queue::{Ack, Fate};
 use crate::model::time::Time;
 
@@ -18,7 +18,7 @@ pub struct Backlog {
     /// These two count the acks in open calls as well.
     pub jobs: usize,
     pub bytes: usize,
-    pub setback: Setback,
+    pub retry_state: RetryState,
     has_lost_pages: bool,
 }
 
@@ -39,7 +39,7 @@ impl Backlog {
         };
         let is_full = self.waiting.len() >= batch || self.bytes >= MOST_BYTES / 4;
         let lingers_until = if is_full { Time(0) } else { *since + linger };
-        self.setback.not_before().max(lingers_until)
+        self.retry_state.not_before().max(lingers_until)
     }
 
     /// The oldest that are free to go, for a call.

@@ -1,13 +1,13 @@
-//! Jobs that leave the lanes: to be recorded, or to go back to the queue.
+//! Jobs that leave the tenant queues: to be recorded, or to go back to the queue.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::lane::Lane;
 use super::leases::LONGEST_LEASE;
 use super::onward::{Departure, Ended};
 use super::request::Request;
+use super::tenant_queue::TenantQueue;
 use crate::engine::handler::Held;
 use crate::engine::queue::Queue;
 use crate::model::time::Time;
@@ -65,18 +65,18 @@ impl Departures {
     }
 
     /// Its jobs can be received again from `due`.
-    pub fn give_back(&mut self, lane: &mut Lane, request: Request, due: Time) {
+    pub fn give_back(&mut self, queue: &mut TenantQueue, request: Request, due: Time) {
         for job in request.into_jobs() {
-            lane.away += usize::from(job.has_been_deferred());
+            queue.away += usize::from(job.has_been_deferred());
             self.waiting.push_back(Departure::Returned { job, due });
         }
     }
 
     /// Each can be received again as soon as it was ready.
-    pub fn give_all_back(&mut self, lane: &mut Lane, requests: Vec<Request>) {
+    pub fn give_all_back(&mut self, queue: &mut TenantQueue, requests: Vec<Request>) {
         for request in requests {
             let due = request.ready_at;
-            self.give_back(lane, request, due);
+            self.give_back(queue, request, due);
         }
     }
 

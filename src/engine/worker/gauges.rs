@@ -1,8 +1,8 @@
 //! How the worker stands, for progress, `status`, metrics and the scaler.
 
 use super::Worker;
-use super::lane::Lane;
 use super::schedule::Situation;
+use super::tenant_queue::TenantQueue;
 use crate::engine::meter::{Blocker, Gauges, HeldUp, MOST_LISTED, Standings};
 use crate::model::cause::Cause;
 use crate::model::tenant::Tenant;
@@ -20,8 +20,8 @@ impl Worker {
         if self.sender.slots().free() == 0 {
             self.full_at = now;
         }
-        let lanes = self.scheduler.lanes();
-        let total = lanes.total;
+        let queues = self.scheduler.queues();
+        let total = queues.total;
         let scopes = self.gate.scopes();
         let outage = scopes.api().trouble().map(Blocker::from);
         let plumbing =
@@ -59,9 +59,9 @@ impl Worker {
             .filter(|_| now - self.listed_at >= ms(500))
         {
             self.listed_at = now;
-            let mut held_up = lanes
+            let mut held_up = queues
                 .iter()
-                .filter_map(|(owner, lane, _)| held_up(owner.as_ref()?, lane, scopes.of(owner)));
+                .filter_map(|(owner, queue, _)| held_up(owner.as_ref()?, queue, scopes.of(owner)));
             let mut figures = self.meter.figures();
             let last = [last_placed.clone(), figures.slowest_tenant.clone()]
                 .into_iter()
@@ -80,7 +80,7 @@ impl Worker {
     }
 }
 
-fn held_up(tenant: &Tenant, lane: &Lane, scope: &Scope) -> Option<HeldUp> {
+fn held_up(tenant: &Tenant, queue: &TenantQueue, scope: &Scope) -> Option<HeldUp> {
     let held_up = |why: Blocker, said: Option<&Cause>, until: Option<Time>| {
         Some(HeldUp {
             tenant: tenant.clone(),
@@ -89,7 +89,7 @@ fn held_up(tenant: &Tenant, lane: &Lane, scope: &Scope) -> Option<HeldUp> {
             until,
         })
     };
-    match &lane.holdup {
+    match &queue.holdup {
         Some(Holdup::Paused) => held_up(Blocker::Paused, None, None),
         Some(Holdup::Throttled { until, said }) => {
             held_up(Blocker::Throttled, said.as_deref(), Some(*until))

@@ -24,7 +24,7 @@ use crate::model::time::{Time, ms, secs};
 use crate::model::tries::Tries;
 use crate::policy::failures::backoff::Backoff;
 use crate::policy::failures::breaker::Trouble;
-use crate::policy::failures::judge::{self, Judge, Prospect, Ruled, Ruling};
+use crate::policy::failures::judge::{self, Judge, Pending, Ruled, Ruling};
 use crate::policy::failures::ticket::{Outcome, Role, Ticket};
 
 /// A failure that was not the job's own says nothing against trying it soon.
@@ -337,10 +337,10 @@ impl Judging {
     }
 
     /// Returns when to be called again.
-    pub fn review(&mut self, prospect: impl Fn(&Owner) -> Prospect, now: Time) -> Time {
+    pub fn review(&mut self, pending: impl Fn(&Owner) -> Pending, now: Time) -> Time {
         if self.judge.cases() > 0 && now - self.reviewed_at >= REVIEWS_APART {
             self.reviewed_at = now;
-            self.judge.review(&mut self.gate.scopes(), prospect, now);
+            self.judge.review(&mut self.gate.scopes(), pending, now);
         }
         if self.judge.cases() > 0 {
             now + 5 * REVIEWS_APART

@@ -12,8 +12,6 @@ mod departures;
 mod gauges;
 
 mod judge;
-mod lane;
-mod lanes;
 mod leases;
 mod onward;
 mod preparations;
@@ -21,11 +19,13 @@ mod receive;
 mod record;
 mod request;
 mod requests;
+mod retry_state;
 mod schedule;
 mod send;
-mod setback;
 mod settings;
 mod shutdown;
+mod tenant_queue;
+mod tenant_queues;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -38,7 +38,7 @@ use self::send::{Answered, Running, Sender};
 use super::gate::Gate;
 use super::limiter::Clearance;
 use crate::model::tenant::Owner;
-use crate::policy::failures::judge::Prospect;
+use crate::policy::failures::judge::Pending;
 use crate::policy::sizing::keeping::Occasion;
 
 use self::judge::Judging;
@@ -160,14 +160,14 @@ impl Worker {
         self.scheduler.announce(!is_clogged);
         self.publish(now);
 
-        let hands = self.scheduler.hands(!is_leaving && !is_clogged);
+        let prefetches = self.scheduler.prefetches(!is_leaving && !is_clogged);
         let hurry = is_closing || self.scheduler.awaits_own_return(now);
         let holds_jobs = self.scheduler.jobs() + self.sender.jobs() + self.judging.jobs() > 0;
         let turn = self.scheduler.call(holds_jobs, &self.gate.scopes(), now);
         let next = [
             review,
             turn,
-            self.receiver.call(hands, now),
+            self.receiver.call(prefetches, now),
             self.recorder.call(hurry, now),
             self.acknowledger.call(&mut self.leases, hurry, now),
             self.leases.call(now),
@@ -179,12 +179,12 @@ impl Worker {
         if self.judging.jobs() == 0 {
             return Time::NEVER;
         }
-        let of_queue = match self.scheduler.lanes().total.fresh.requests {
-            0 => self.receiver.prospect(self.jobs(), now),
-            _ => Prospect::Nothing,
+        let of_queue = match self.scheduler.queues().total.fresh.requests {
+            0 => self.receiver.pending(self.jobs(), now),
+            _ => Pending::Nothing,
         };
         self.judging.review(
-            |owner| self.scheduler.prospect(owner, now).max(of_queue),
+            |owner| self.scheduler.pending(owner, now).max(of_queue),
             now,
         )
     }
@@ -203,7 +203,7 @@ impl Worker {
     }
 
     fn admit(&mut self, answer: receive::Delivery, now: Time) -> Result<()> {
-        let total = self.scheduler.lanes().total;
+        let total = self.scheduler.queues().total;
         let is_idle = self.jobs() == total.hopeless && !self.is_closing();
         let unworkable = is_idle.then_some((total.hopeless + total.hopeless_away) as u64);
         let jobs = self
@@ -267,7 +267,7 @@ impl Worker {
     fn is_clogged(&self) -> bool {
         let unwritten = &self.recorder.backlog;
         let untold = &self.acknowledger.backlog;
-        unwritten.setback.is_on()
+        unwritten.retry_state.is_on()
             || unwritten.jobs + untold.jobs >= backlog::MOST_JOBS
             || unwritten.bytes + untold.bytes >= backlog::MOST_BYTES
     }

@@ -1,4 +1,4 @@
-//! Has lanes' credentials fetched ahead of need, a few at a time.
+//! Has tenant queues' credentials fetched ahead of need, a few at a time.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;

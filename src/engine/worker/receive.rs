@@ -9,15 +9,15 @@ use anyhow::Result;
 use super::calls::Calls;
 
 use super::leases::Leases;
-use super::setback::Setback;
+use super::retry_state::RetryState;
 use super::settings::{Parts, Settings};
 use crate::engine::handler::{Bytes, Handler, Held};
 use crate::engine::limiter::{COSTLESS, TENANTLESS};
-use crate::engine::queue::{Counts, Hand, Priority, Queue};
+use crate::engine::queue::{Counts, Prefetch, Priority, Queue};
 use crate::model::error::is_transient;
 use crate::model::message::Message;
 use crate::model::time::{Due, Time, secs};
-use crate::policy::failures::judge::Prospect;
+use crate::policy::failures::judge::Pending;
 use crate::policy::sizing::receives::{Receive, Receives};
 
 /// How often a worker asks what else the queue holds, while its failures await evidence.
@@ -48,11 +48,11 @@ pub struct Receiver {
     standstill: Range<Time>,
     surveyed_at: Time,
     /// What the rest of the queue promised then, once it has answered.
-    survey: Option<Prospect>,
+    survey: Option<Pending>,
     /// Whether the last receive from the usual queue brought fewer than were asked for, or had to wait for them.
     pub has_caught_up: bool,
     pub calls: Calls<Delivery>,
-    setback: Setback,
+    retry_state: RetryState,
     admitted: u64,
     bytes: Bytes,
     /// What the queue held when it had nothing more to work on.
@@ -77,7 +77,7 @@ impl Receiver {
             survey: None,
             has_caught_up: false,
             calls: Calls::new(),
-            setback: Setback::default(),
+            retry_state: RetryState::default(),
             admitted: 0,
             bytes: Bytes::default(),
             left: None,
@@ -93,7 +93,7 @@ impl Receiver {
     }
 
     pub fn is_failing(&self) -> bool {
-        self.setback.is_on()
+        self.retry_state.is_on()
     }
 
     /// Only with `until_empty`: once nothing is left to work on, how many jobs are left all the same.
@@ -102,9 +102,9 @@ impl Receiver {
     }
 
     /// What the jobs outside this worker's hand may still show. It holds `held`.
-    pub fn prospect(&mut self, held: usize, now: Time) -> Prospect {
+    pub fn pending(&mut self, held: usize, now: Time) -> Pending {
         if self.queue.traits().lease.is_none() {
-            return Prospect::Nothing;
+            return Pending::Nothing;
         }
         if now - self.surveyed_at >= SURVEYS_APART {
             // The last answer stands until the next, unless it was for earlier failures.
@@ -115,7 +115,7 @@ impl Receiver {
             self.calls
                 .make(async move { Delivery::Surveyed(queue.counts().await, held) });
         }
-        self.survey.unwrap_or(Prospect::Replies)
+        self.survey.unwrap_or(Pending::Replies)
     }
 
     /// We gave a job back, and it can be received again from `due`.
@@ -124,28 +124,28 @@ impl Receiver {
     }
 
     /// Asks for the jobs that each hand lacks. Returns when to be called again.
-    pub fn call(&mut self, hands: [Hand; 2], now: Time) -> Time {
+    pub fn call(&mut self, prefetches: [Prefetch; 2], now: Time) -> Time {
         self.turn(now);
-        if now < self.setback.not_before() {
-            return self.setback.not_before();
+        if now < self.retry_state.not_before() {
+            return self.retry_state.not_before();
         }
         let has_urgent = self.queue.traits().has_urgent;
-        let hands = hands
+        let prefetches = prefetches
             .into_iter()
-            .filter(|hand| has_urgent || hand.priority == Priority::Usual);
-        hands
-            .map(|hand| self.fill(hand, now))
+            .filter(|prefetch| has_urgent || prefetch.priority == Priority::Usual);
+        prefetches
+            .map(|prefetch| self.fill(prefetch, now))
             .fold(Time::NEVER, Time::min)
     }
 
     fn fill(
         &mut self,
-        Hand {
+        Prefetch {
             priority,
             want,
             have,
             is_drawn,
-        }: Hand,
+        }: Prefetch,
         now: Time,
     ) -> Time {
         loop {
@@ -191,7 +191,7 @@ impl Receiver {
                     self.has_caught_up =
                         messages.len() < receive.most || now - receive.began >= secs(1);
                 }
-                self.setback.passed();
+                self.retry_state.passed();
                 if let Some(unworkable) =
                     unworkable.filter(|_| self.until_empty && messages.is_empty())
                 {
@@ -212,7 +212,7 @@ impl Receiver {
             }
             Delivery::Surveyed(counts, held) => {
                 self.survey = counts.ok().map(|counts| {
-                    Prospect::of_queue(counts.visible, counts.leased.saturating_sub(held as u64))
+                    Pending::of_queue(counts.visible, counts.leased.saturating_sub(held as u64))
                 });
             }
             Delivery::Counted(counts) => {
@@ -270,10 +270,10 @@ impl Receiver {
 
     fn failed(&mut self, error: anyhow::Error, now: Time) -> Result<()> {
         // A service outlives any outage, but someone is waiting for a batch to end.
-        if !is_transient(&error) || (self.until_empty && self.setback.is_lasting(now)) {
+        if !is_transient(&error) || (self.until_empty && self.retry_state.is_lasting(now)) {
             return Err(error);
         }
-        self.setback.failed(&error, now);
+        self.retry_state.failed(&error, now);
         Ok(())
     }
 }

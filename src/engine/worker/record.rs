@@ -183,11 +183,11 @@ impl Recorder {
         leases: &mut Leases,
         now: Time,
     ) -> Result<()> {
-        let setback = &mut self.backlog.setback;
+        let retry_state = &mut self.backlog.retry_state;
         match &written {
-            Ok(()) => setback.passed(),
-            Err(error) if is_transient(error) && !setback.is_lasting(now) => {
-                setback.failed(error, now);
+            Ok(()) => retry_state.passed(),
+            Err(error) if is_transient(error) && !retry_state.is_lasting(now) => {
+                retry_state.failed(error, now);
                 self.backlog.put_back(batch);
                 return Ok(());
             }

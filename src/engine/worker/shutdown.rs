@@ -42,7 +42,7 @@ impl Worker {
             Some(_) => {
                 let hopeless = self
                     .scheduler
-                    .lanes()
+                    .queues()
                     .iter()
                     .filter(|(_, _, load)| load.hopeless + load.hopeless_away > 0);
                 let named = hopeless.filter_map(|(owner, ..)| {

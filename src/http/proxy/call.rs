@@ -20,7 +20,7 @@ use crate::engine::connection::{Body, Connection, Lost, whole_body};
 use crate::engine::event::{About, Event};
 use crate::engine::gate::{Gate, Permit};
 use crate::engine::handler::{Hop, Readiness, Reply, Verdict};
-use crate::engine::limiter::{Clearance, Wish};
+use crate::engine::limiter::{Clearance, PermitRequest};
 use crate::http::base::Base;
 use crate::http::credentials::Keys;
 use crate::http::wire::{Exchange, Purpose, after_loss, ask_only_for_gzip, check_coding};
@@ -203,7 +203,7 @@ impl Gateway {
                 wire.credentials.fetch(tenant, &Keys::default()).await;
             }
             wire.credentials.readiness(tenant)?;
-            Ok(Wish {
+            Ok(PermitRequest {
                 cost: progress.cost,
                 tenant: tenant.cloned(),
                 pool: wire.pool(tenant),
@@ -238,7 +238,7 @@ impl Gateway {
         let mut until = self.gate.limiter.control().throttle.until;
         if let Some(tenant) = &call.tenant
             && let Some(Holdup::Throttled { until: own, .. }) =
-                self.gate.limiter.tenants().leave(tenant, now).holdup
+                self.gate.limiter.tenants().allowance(tenant, now).holdup
         {
             until = until.max(own);
         }

@@ -29,7 +29,7 @@ pub struct Mark {
     pub at: Time,
 }
 
-/// An open breaker.
+/// An open circuit breaker.
 #[derive(Clone, Copy, Debug)]
 pub struct Outage {
     pub since: Time,
@@ -48,7 +48,7 @@ struct Streak {
 /// A streak is in the order of sending, not of replying. Failures come back at once and successes take
 /// seconds, so by replies a healthy API with a few bad jobs would always be in one.
 #[derive(Default)]
-pub struct Breaker {
+pub struct CircuitBreaker {
     /// The requests that were sent after the latest success: `None` while unanswered.
     marks: BTreeMap<Seq, Option<Mark>>,
     /// The newest of those that has failed, so that no search has to pass all the unanswered.
@@ -61,7 +61,7 @@ pub struct Breaker {
     pub failed_at: Time,
 }
 
-impl Breaker {
+impl CircuitBreaker {
     pub fn sent(&mut self, seq: Seq, is_drawn: bool, now: Time) {
         self.marks.insert(seq, None);
         let is_control = is_drawn && self.draw(now).is_some();
@@ -84,7 +84,7 @@ impl Breaker {
         {
             self.marks.pop_first();
         }
-        // An emptied map keeps its node, and there is a breaker for each of thousands of tenants.
+        // An emptied map keeps its node, and there is a circuit breaker for each of thousands of tenants.
         if self.marks.is_empty() {
             self.marks = BTreeMap::new();
         }

@@ -14,7 +14,7 @@ use crate::model::tenant::Owner;
 use crate::model::time::{Time, secs};
 use crate::policy::failures::breaker::STREAK;
 
-/// How long a failure stays parked for each [`Prospect`].
+/// How long a failure stays parked for each [`Pending`].
 const WAIT_FOR_REPLY: Duration = secs(30);
 const WAIT_FOR_OTHERS: Duration = secs(120);
 const WAIT_FOR_SEND: Duration = secs(3600);
@@ -51,7 +51,7 @@ pub struct Ruled<T> {
 
 /// What more a scope will hear, the least first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Prospect {
+pub enum Pending {
     Nothing,
     /// Requests are open, or jobs may be on their way.
     Replies,
@@ -61,12 +61,12 @@ pub enum Prospect {
     Sends,
 }
 
-impl Prospect {
-    pub fn of_queue(visible: u64, held_by_others: u64) -> Prospect {
+impl Pending {
+    pub fn of_queue(visible: u64, held_by_others: u64) -> Pending {
         match visible {
-            _ if visible + held_by_others >= STREAK as u64 => Prospect::Elsewhere,
-            0 => Prospect::Nothing,
-            _ => Prospect::Replies,
+            _ if visible + held_by_others >= STREAK as u64 => Pending::Elsewhere,
+            0 => Pending::Nothing,
+            _ => Pending::Replies,
         }
     }
 }
@@ -199,21 +199,16 @@ impl<T> Judge<T> {
     }
 
     /// Rules on the parked failures that later replies have explained, or never will.
-    pub fn review(
-        &mut self,
-        scopes: &mut Scopes,
-        prospect: impl Fn(&Owner) -> Prospect,
-        now: Time,
-    ) {
+    pub fn review(&mut self, scopes: &mut Scopes, pending: impl Fn(&Owner) -> Pending, now: Time) {
         for (seq, case) in std::mem::take(&mut self.parked) {
             let waited = now - case.history.failed_at.unwrap_or(now);
-            let has_heard_all = |owner: &Owner| match prospect(owner) {
-                Prospect::Nothing => true,
-                Prospect::Sends => waited >= WAIT_FOR_SEND,
+            let has_heard_all = |owner: &Owner| match pending(owner) {
+                Pending::Nothing => true,
+                Pending::Sends => waited >= WAIT_FOR_SEND,
                 // A job that has been at fault before waits only for jobs that are in hand.
                 _ if case.history.strikes > 0 => true,
-                Prospect::Replies => waited >= WAIT_FOR_REPLY,
-                Prospect::Elsewhere => waited >= WAIT_FOR_OTHERS,
+                Pending::Replies => waited >= WAIT_FOR_REPLY,
+                Pending::Elsewhere => waited >= WAIT_FOR_OTHERS,
             };
             match self.blame(scopes, &case, has_heard_all, now) {
                 Some(blame) => self.close(scopes, case, blame, now),
@@ -442,7 +437,7 @@ mod tests {
                     self.now,
                 );
             }
-            self.rulings(Prospect::Sends)
+            self.rulings(Pending::Sends)
         }
 
         fn pass(&mut self, jobs: std::ops::Range<usize>) -> Vec<Ruling> {
@@ -450,7 +445,7 @@ mod tests {
                 let ticket = self.send(job);
                 self.report(job, &ticket, Outcome::Passed);
             }
-            self.rulings(Prospect::Sends)
+            self.rulings(Pending::Sends)
         }
 
         fn throttle(&mut self, job: usize, seconds: u64) -> Option<Place> {
@@ -470,8 +465,8 @@ mod tests {
             self.judge.halt_all(&self.scopes)
         }
 
-        fn rulings(&mut self, prospect: Prospect) -> Vec<Ruling> {
-            self.judge.review(&mut self.scopes, |_| prospect, self.now);
+        fn rulings(&mut self, pending: Pending) -> Vec<Ruling> {
+            self.judge.review(&mut self.scopes, |_| pending, self.now);
             let mut rulings = Vec::new();
             while let Some(Ruled {
                 job,
@@ -521,7 +516,7 @@ mod tests {
 
         let mut court = Court::new(false);
         court.fail(0..9, of(Fault::Error));
-        assert_eq!(court.rulings(Prospect::Nothing), [Charged; 9]);
+        assert_eq!(court.rulings(Pending::Nothing), [Charged; 9]);
     }
 
     #[test]
@@ -530,7 +525,7 @@ mod tests {
         court.fail(0..14, of(Fault::Error));
         court.pass(14..15);
         court.fail(0..14, of(Fault::Error));
-        assert_eq!(court.rulings(Prospect::Replies), []);
+        assert_eq!(court.rulings(Pending::Replies), []);
         assert_eq!(court.pass(15..16), [Charged; 14]);
         court.fail(20..34, of(Fault::Error));
         assert!(!court.is_open());
@@ -652,7 +647,7 @@ mod tests {
         court.fail(0..1, of(Fault::Error));
         assert_eq!(court.pass(1..2), [Charged]);
         assert_eq!(court.fail(0..1, of(Fault::Error)), []);
-        assert_eq!(court.rulings(Prospect::Replies), [Dead]);
+        assert_eq!(court.rulings(Pending::Replies), [Dead]);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use std::time::Duration;
 
-use super::breaker::{Breaker, Mark, Outage, Trouble};
+use super::breaker::{CircuitBreaker, Mark, Outage, Trouble};
 use super::draw::Draw;
 use super::health::Health;
 use super::throttles::{Place, Throttles};
@@ -33,7 +33,7 @@ pub struct Settings {
     pub is_awaited: bool,
 }
 
-/// A breaker has opened, or with no `cause`, closed.
+/// A circuit breaker has opened, or with no `cause`, closed.
 pub struct Change {
     pub owner: Owner,
     pub cause: Option<Cause>,
@@ -41,7 +41,7 @@ pub struct Change {
 
 #[derive(Default)]
 pub struct Scope {
-    pub breaker: Breaker,
+    pub breaker: CircuitBreaker,
     health: Health,
     /// When the latest success was sent.
     passed_at: Option<Time>,
@@ -208,7 +208,7 @@ impl Scopes {
         if role != Role::Job || history.throttled_at.is_some() {
             own.throttles.sent(seq, history, now);
         }
-        // While one breaker is open, a failure says nothing new of the other's scope.
+        // While one circuit breaker is open, a failure says nothing new of the other's scope.
         let is_own_open = own.breaker.outage().is_some();
         if role != Role::Call && (is_own_open || self.api.breaker.outage().is_none()) {
             self.own(owner).breaker.sent(seq, is_drawn, now);

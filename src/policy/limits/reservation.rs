@@ -291,7 +291,7 @@ impl Reserver {
         let (peers, others) =
             self.latest
                 .map_or((if appended { CROWD } else { 2.0 }, ROUND), |before| {
-                    // After a long absence, a second's reservations stand for a round's.
+                    // After a long deferral, a second's reservations stand for a round's.
                     let reservations = number.saturating_sub(before.number) as f64
                         / (at - before.at).as_secs_f64().max(1.0);
                     (

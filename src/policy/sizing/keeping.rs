@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::absence::SHORT_WAIT;
+use super::deferral::SHORT_WAIT;
 use crate::model::time::{Time, secs};
 
 /// A job goes through the queue with its position this long after a page, so that a crash repeats few.

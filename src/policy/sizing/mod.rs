@@ -1,6 +1,6 @@
 //! How much to take on: tasks, receives, and the flow that they follow.
 
-pub mod absence;
+pub mod deferral;
 pub mod flow;
 pub mod keeping;
 pub mod plan;

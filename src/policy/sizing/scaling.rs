@@ -62,27 +62,28 @@ pub fn tasks_wanted(load: Load, desired: u64, bounds: &RangeInclusive<u64>) -> u
 /// A stored format: see docs/formats.md.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Damper {
-    /// Each wish, and when a lower one followed it. The highest is first.
-    wishes: VecDeque<(u64, Time)>,
+    /// Each target, and when a lower one followed it. The highest is first.
+    #[serde(rename = "wishes")]
+    targets: VecDeque<(u64, Time)>,
 }
 
 impl Damper {
     pub fn decide(&mut self, wanted: u64, desired: u64, wait: Duration, now: Time) -> u64 {
-        // A count above every wish was set by someone else, and gets a whole waiting time too.
+        // A count above every target was set by someone else, and gets a whole waiting time too.
         if self
-            .wishes
+            .targets
             .front()
             .is_none_or(|(highest, _)| *highest < desired)
         {
-            self.wishes = [(desired, now)].into();
+            self.targets = [(desired, now)].into();
         }
-        if let Some((_, until)) = self.wishes.back_mut() {
+        if let Some((_, until)) = self.targets.back_mut() {
             *until = now;
         }
-        self.wishes
-            .retain(|(wish, until)| *wish > wanted && now - *until < wait);
-        self.wishes.push_back((wanted, now));
-        self.wishes[0].0.min(desired).max(wanted)
+        self.targets
+            .retain(|(target, until)| *target > wanted && now - *until < wait);
+        self.targets.push_back((wanted, now));
+        self.targets[0].0.min(desired).max(wanted)
     }
 }
 

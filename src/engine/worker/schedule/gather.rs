@@ -18,18 +18,18 @@ impl Scheduler {
         if !lone.has_room {
             return self.line_up(lone);
         }
-        let lane = self.lanes.touch(lone.owner());
-        if !lane.gathering.absorb(&lone, self.capacity)
-            && !lane.received.absorb(&lone, self.capacity)
+        let queue = self.queues.touch(lone.owner());
+        if !queue.gathering.absorb(&lone, self.capacity)
+            && !queue.received.absorb(&lone, self.capacity)
         {
-            lane.gathering.push_back(lone);
+            queue.gathering.push_back(lone);
         }
     }
 
     /// Lines up the requests that are full, or have waited long enough. Returns when the next will have.
     pub(super) fn end_gathering(&mut self, owner: &Owner, now: Time) -> Time {
         let due = |request: &Request| request.ready_at + WAITS_FOR_JOBS;
-        let gathering = &mut self.lanes.touch(owner).gathering;
+        let gathering = &mut self.queues.touch(owner).gathering;
         let gathered = gathering.take_past(0, |request| !request.has_room || due(request) <= now);
         let next = gathering.iter().map(due).min();
         for request in gathered {
@@ -40,7 +40,7 @@ impl Scheduler {
 
     /// What `requests` of those held are worth in jobs, when it is decided how many more to receive.
     pub(super) fn worth(&self, requests: usize) -> usize {
-        let total = self.lanes.total;
+        let total = self.queues.total;
         let full = requests.saturating_sub(total.fresh.unfilled);
         full * self.capacity.jobs + total.unsent().in_unfilled / ROUTES
     }

@@ -1,4 +1,4 @@
-//! Stage 2: jobs wait in their lane for their turn, which is a free slot, a connection and a permit.
+//! Stage 2: jobs wait in their tenant queue for their turn, which is a free slot, a connection and a permit.
 
 mod arrange;
 mod gather;
@@ -12,29 +12,29 @@ use anyhow::Result;
 use self::surplus::Sorting;
 use super::cancellations::{self, Cancellations};
 use super::departures::Departures;
-use super::lane::Lane;
-use super::lanes::{Lanes, Load, Sendable};
 use super::leases::Leases;
 use super::onward::{Departure, Ended, Onward};
 use super::preparations::Preparations;
 use super::request::Request;
 use super::settings::{Parts, Settings};
+use super::tenant_queue::TenantQueue;
+use super::tenant_queues::{Load, Sendable, TenantQueues};
 use crate::engine::connection::Starts;
 use crate::engine::event::of_job;
 use crate::engine::gate::Gate;
 use crate::engine::handler::{Handler, Held};
-use crate::engine::limiter::{Clearance, Outlook, Wish};
+use crate::engine::limiter::{Clearance, Outlook, PermitRequest};
 use crate::engine::meter::Blocker;
-use crate::engine::queue::{Hand, Priority};
+use crate::engine::queue::{Prefetch, Priority};
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, ms, secs};
 use crate::policy::bulk::Capacity;
 use crate::policy::failures::draw::WINDOW;
-use crate::policy::failures::judge::Prospect;
+use crate::policy::failures::judge::Pending;
 use crate::policy::failures::scopes::Scopes;
 use crate::policy::failures::ticket::Role;
 use crate::policy::limits::demand::{Demand, Slots};
-use crate::policy::sizing::absence::MOST_READY;
+use crate::policy::sizing::deferral::MOST_READY;
 use crate::policy::sizing::keeping::{MOST_WAITING, Occasion, SPARE_AFTER};
 
 /// A message from a later version is hidden for this long, for a later worker to find.
@@ -46,7 +46,7 @@ const DRAW_LASTS: Duration = secs(2);
 pub enum News {
     Cleared(Owner, Result<Clearance>),
     Cancelled(cancellations::Reading),
-    /// Some lane's leave or credentials have changed.
+    /// Some tenant queue's allowance or credentials have changed.
     Changed,
 }
 
@@ -73,21 +73,21 @@ impl Situation {
     }
 }
 
-/// Gives lanes their turns, one job at a time.
+/// Gives tenant queues their turns, one job at a time.
 pub struct Scheduler {
     gate: Arc<Gate>,
     handler: Arc<dyn Handler>,
     capacity: Capacity,
-    lanes: Lanes,
+    queues: TenantQueues,
     departures: Departures,
     cancellations: Cancellations,
     preparations: Preparations,
     /// Set once a job has had a tenant.
     sorting: Option<Sorting>,
     situation: Situation,
-    /// The lane whose job starts next, if one can.
+    /// The tenant queue whose job starts next, if one can.
     turn: Option<Owner>,
-    /// The lane that holds the whole API's next control or probe, and since when.
+    /// The tenant queue that holds the whole API's next control or probe, and since when.
     drawn: Option<(Owner, Time)>,
     last_sent_at: Time,
     /// When a job last went back only so that its position is stored.
@@ -101,7 +101,7 @@ impl Scheduler {
         Scheduler {
             gate: parts.gate.clone(),
             handler: parts.handler.clone(),
-            lanes: Lanes::new(),
+            queues: TenantQueues::new(),
             capacity: parts.gate.limiter.settings().capacity(settings.bulk),
             departures: Departures::new(parts.queue.clone(), settings.timeout),
             cancellations: Cancellations::new(parts.cancellations.clone()),
@@ -124,11 +124,11 @@ impl Scheduler {
     }
 
     pub fn jobs(&self) -> usize {
-        self.lanes.total.jobs() + self.departures.waiting.len()
+        self.queues.total.jobs() + self.departures.waiting.len()
     }
 
-    pub fn lanes(&self) -> &Lanes {
-        &self.lanes
+    pub fn queues(&self) -> &TenantQueues {
+        &self.queues
     }
 
     pub fn situation(&self) -> Situation {
@@ -141,26 +141,26 @@ impl Scheduler {
 
     /// A job that is on its way through the queue with its position may be all that there is to send.
     pub fn awaits_own_return(&self, now: Time) -> bool {
-        self.lanes.total.ready.requests == 0 && now - self.position_sent_at < secs(1)
+        self.queues.total.ready.requests == 0 && now - self.position_sent_at < secs(1)
     }
 
     /// What more the judge will hear of `owner`, from the jobs in hand.
-    pub fn prospect(&self, owner: &Owner, now: Time) -> Prospect {
+    pub fn pending(&self, owner: &Owner, now: Time) -> Pending {
         let (untried, open) = match owner {
             None => (
-                self.lanes.total.fresh.requests + self.lanes.total.gathering.requests,
+                self.queues.total.fresh.requests + self.queues.total.gathering.requests,
                 self.situation.slots.busy,
             ),
-            Some(_) => self.lanes.get(owner).map_or((0, 0), |lane| {
-                (lane.received.len() + lane.gathering.len(), lane.open)
+            Some(_) => self.queues.get(owner).map_or((0, 0), |queue| {
+                (queue.received.len() + queue.gathering.len(), queue.open)
             }),
         };
         // Just after a send the hand may be empty only because the next receive is on its way.
         let is_flowing = now - self.last_sent_at < ms(500);
         match (untried, open) {
-            (0, 0) if !is_flowing => Prospect::Nothing,
-            (0, _) => Prospect::Replies,
-            _ => Prospect::Sends,
+            (0, 0) if !is_flowing => Pending::Nothing,
+            (0, _) => Pending::Replies,
+            _ => Pending::Sends,
         }
     }
 
@@ -196,13 +196,13 @@ impl Scheduler {
         self.cancellations.take(reading)?;
         let is_cancelled = |job: &Held| self.cancellations.covers(job);
         let mut cancelled = Vec::new();
-        self.lanes.touch_all(|_, lane| {
+        self.queues.touch_all(|_, queue| {
             for request in
-                lane.take_all(|request| request.jobs().iter().any(|job| is_cancelled(job)))
+                queue.take_all(|request| request.jobs().iter().any(|job| is_cancelled(job)))
             {
                 let due = request.ready_at;
                 if let Some(rest) = request.without(is_cancelled, &mut cancelled) {
-                    lane.waiting.push(rest, due);
+                    queue.waiting.push(rest, due);
                 }
             }
         });
@@ -212,59 +212,59 @@ impl Scheduler {
         Ok(())
     }
 
-    /// One of the lane's requests has ended.
+    /// One of the tenant queue's requests has ended.
     pub fn answered(&mut self, owner: &Owner, took: Duration) {
-        self.lanes.touch(owner).answered(took);
+        self.queues.touch(owner).answered(took);
     }
 
     pub fn take_back(&mut self, onward: Onward, now: Time) {
         match onward {
             Onward::Departs(departure) => self.departures.waiting.push_back(departure),
-            Onward::AtOnce(request) => self.lanes.touch(request.owner()).ahead.push_front(request),
+            Onward::AtOnce(request) => self.queues.touch(request.owner()).ahead.push_front(request),
             Onward::Throttled(place, request) => self
-                .lanes
+                .queues
                 .touch(request.owner())
                 .place(request.ready_from(now), place),
             Onward::Retry { request, due } => {
-                let going_round = self.lanes.going_round(request.owner());
+                let going_round = self.queues.going_round(request.owner());
                 self.defer(request, Occasion::Retry { due, going_round }, due, now);
             }
             Onward::NewStep { request, due } => self.defer(request, Occasion::Unwanted, due, now),
             Onward::NextPage(mut request) => {
                 request.paged_at.get_or_insert(now);
-                let lane = self.lanes.touch(request.owner());
+                let queue = self.queues.touch(request.owner());
                 if self
                     .departures
                     .goes_back(&request, Occasion::Ready { is_spare: false }, now)
                 {
                     self.position_sent_at = now;
-                    self.departures.give_back(lane, request, now);
+                    self.departures.give_back(queue, request, now);
                 } else {
-                    lane.received.push_back(request.ready_from(now));
+                    queue.received.push_back(request.ready_from(now));
                 }
             }
         }
     }
 
-    /// The request goes again at `due`, from its lane or from the queue.
+    /// The request goes again at `due`, from its tenant queue or from the queue.
     fn defer(&mut self, request: Request, occasion: Occasion, due: Time, now: Time) {
-        let lane = self.lanes.touch(request.owner());
+        let queue = self.queues.touch(request.owner());
         if self.departures.goes_back(&request, occasion, now) {
-            self.departures.give_back(lane, request, due);
+            self.departures.give_back(queue, request, due);
         } else {
-            lane.waiting.push(request, due);
+            queue.waiting.push(request, due);
         }
     }
 
     /// For a worker that is retiring or stopping.
     pub fn give_all_back(&mut self, occasion: Occasion, now: Time) {
-        self.lanes.touch_all(|_, lane| {
-            let requests = lane.take_all(|it| self.departures.goes_back(it, occasion, now));
-            self.departures.give_all_back(lane, requests);
+        self.queues.touch_all(|_, queue| {
+            let requests = queue.take_all(|it| self.departures.goes_back(it, occasion, now));
+            self.departures.give_all_back(queue, requests);
         });
     }
 
-    /// Takes in how the limits and the breakers stand, and finds whose turn it is.
+    /// Takes in how the limits and the circuit breakers stand, and finds whose turn it is.
     pub fn look_around(&mut self, slots: Slots, scopes: &Scopes, now: Time) {
         let is_probing = scopes.outage(&None, now).is_some();
         let is_drawing = scopes.draws_soon(now);
@@ -290,14 +290,14 @@ impl Scheduler {
                 .into_iter()
                 .map(Some)
             {
-                if self.lanes.get(&owner).is_some() {
-                    self.lanes.touch(&owner);
+                if self.queues.get(&owner).is_some() {
+                    self.queues.touch(&owner);
                 }
             }
         }
-        self.lanes.offer_seats(self.situation.keep);
-        self.lanes.touch(&None);
-        for owner in self.lanes.take_touched(now) {
+        self.queues.offer_booking_turns(self.situation.keep);
+        self.queues.touch(&None);
+        for owner in self.queues.take_touched(now) {
             self.arrange(owner, scopes);
         }
         self.draw(scopes);
@@ -328,7 +328,7 @@ impl Scheduler {
         let Situation { keep, now, .. } = self.situation;
         let is_stuck = keep == 0 || self.situation.is_paused();
         let mut unspent = keep;
-        self.lanes.touch_all(|owner, lane| {
+        self.queues.touch_all(|owner, queue| {
             // A tenant's jobs may be waiting for that tenant, which no other worker could help.
             let kept = if is_stuck || owner.is_none() {
                 unspent
@@ -339,18 +339,18 @@ impl Scheduler {
                 self.departures
                     .goes_back(request, Occasion::Ready { is_spare }, now)
             };
-            let mut requests = lane.take_ready_past(kept, |it| goes_back(it, true));
-            requests.extend(lane.take_all(|it| goes_back(it, false)));
-            unspent = unspent.saturating_sub(lane.ready().requests);
-            self.departures.give_all_back(lane, requests);
+            let mut requests = queue.take_ready_past(kept, |it| goes_back(it, true));
+            requests.extend(queue.take_all(|it| goes_back(it, false)));
+            unspent = unspent.saturating_sub(queue.ready().requests);
+            self.departures.give_all_back(queue, requests);
         });
     }
 
-    /// Draws the whole API's next control or probe from all the lanes, if one is due.
+    /// Draws the whole API's next control or probe from all the tenant queues, if one is due.
     fn draw(&mut self, scopes: &Scopes) {
         let now = self.situation.now;
         let is_waiting = |(owner, at): &(Owner, Time)| {
-            now - *at < DRAW_LASTS && self.lanes.get(owner).is_some_and(Lane::has_drawn)
+            now - *at < DRAW_LASTS && self.queues.get(owner).is_some_and(TenantQueue::has_drawn)
         };
         let Some(draw) = scopes
             .draw(&None, now)
@@ -358,31 +358,31 @@ impl Scheduler {
         else {
             return;
         };
-        let best = |(owner, lane, load): (&Owner, &Lane, &Load)| {
+        let best = |(owner, queue, load): (&Owner, &TenantQueue, &Load)| {
             let own = owner.is_some().then(|| &scopes.of(owner).breaker);
             // A tenant in an outage draws its own probes.
             if load.sendable.drawable == 0 || own.is_some_and(|own| own.outage().is_some()) {
                 return None;
             }
             let is_failing = own.is_some_and(|own| own.trouble().is_some());
-            Some((lane.best(draw, is_failing)?, owner.clone()))
+            Some((queue.best(draw, is_failing)?, owner.clone()))
         };
-        if let Some(((_, number), owner)) = self.lanes.iter().filter_map(best).max() {
-            self.lanes.touch(&owner).draw(number);
+        if let Some(((_, number), owner)) = self.queues.iter().filter_map(best).max() {
+            self.queues.touch(&owner).draw(number);
             self.drawn = Some((owner.clone(), now));
-            for owner in self.lanes.take_touched(now) {
+            for owner in self.queues.take_touched(now) {
                 self.arrange(owner, scopes);
             }
         }
     }
 
     /// For each of the queue's priorities.
-    pub fn hands(&self, is_open: bool) -> [Hand; 2] {
+    pub fn prefetches(&self, is_open: bool) -> [Prefetch; 2] {
         let Situation {
             keep, is_drawing, ..
         } = self.situation;
         let is_paused = self.situation.is_paused();
-        let total = self.lanes.total;
+        let total = self.queues.total;
         let have = if is_paused {
             total.fresh.requests
         } else {
@@ -409,13 +409,13 @@ impl Scheduler {
             beyond => keep.max(have + beyond),
         };
         [
-            Hand {
+            Prefetch {
                 priority: Priority::Usual,
                 want: want * self.capacity.jobs,
                 have: self.worth(have),
                 is_drawn: is_drawing,
             },
-            Hand {
+            Prefetch {
                 priority: Priority::Urgent,
                 want: want.min(keep) * self.capacity.jobs,
                 have: total.sendable.urgent * self.capacity.jobs,
@@ -434,12 +434,12 @@ impl Scheduler {
             ..
         } = self.situation;
         let may_start = may_start && self.cancellations.is_fresh(now);
-        self.turn = self.lanes.whose_turn().filter(|_| may_start);
+        self.turn = self.queues.whose_turn().filter(|_| may_start);
         let Sendable {
             now: startable,
             cost,
             ..
-        } = self.lanes.total.sendable;
+        } = self.queues.total.sendable;
         let demand = self
             .next_request()
             .map_or(Demand::none(slots), |next| Demand {
@@ -470,16 +470,16 @@ impl Scheduler {
 
     /// In an outage, only one that was drawn.
     fn next_request(&self) -> Option<&Request> {
-        let next = self.lanes.get(self.turn.as_ref()?)?.next();
+        let next = self.queues.get(self.turn.as_ref()?)?.next();
         next.filter(|next| next.is_drawn || !self.situation.is_probing)
     }
 
-    /// Makes the calls that are due. Returns when a lane, a probe or another call next is.
+    /// Makes the calls that are due. Returns when a tenant queue, a probe or another call next is.
     pub fn call(&mut self, holds_jobs: bool, scopes: &Scopes, now: Time) -> Time {
         let send = Some(scopes.next_send(&None, Role::Request, now)).filter(|send| *send > now);
-        let sweep = Some(self.next_sweep).filter(|_| self.lanes.count() > 1);
+        let sweep = Some(self.next_sweep).filter(|_| self.queues.count() > 1);
         let next = self
-            .lanes
+            .queues
             .next_alarm()
             .min(self.cancellations.call(holds_jobs, now));
         send.into_iter().chain(sweep).fold(next, Time::min)
@@ -488,23 +488,23 @@ impl Scheduler {
     /// Dropping the future takes nothing, and loses nothing.
     pub async fn news(&mut self) -> News {
         let could_start = self.awaits_permit();
-        let lane = self
+        let queue = self
             .turn
             .as_ref()
-            .and_then(|owner| self.lanes.get(owner))
+            .and_then(|owner| self.queues.get(owner))
             .filter(|_| could_start);
         let owner = tokio::select! {
             biased;
             owner = self.preparations.next() => owner,
             reading = self.cancellations.calls.answer() => return News::Cancelled(reading),
             () = self.gate.limiter.tenants().changed(), if self.sorting.is_some() => return News::Changed,
-            cleared = clearance(lane, &*self.handler, &self.gate) => return cleared,
+            cleared = clearance(queue, &*self.handler, &self.gate) => return cleared,
         };
-        self.lanes.touch(&owner);
+        self.queues.touch(&owner);
         News::Changed
     }
 
-    /// The lane has had its turn. Returns its first request with jobs that are still ours, if that costs no more than was paid.
+    /// The tenant queue has had its turn. Returns its first request with jobs that are still ours, if that costs no more than was paid.
     pub fn dispatch(
         &mut self,
         owner: &Owner,
@@ -512,15 +512,15 @@ impl Scheduler {
         leases: &mut Leases,
         now: Time,
     ) -> Option<Request> {
-        self.lanes.end_turn();
-        self.lanes.yield_seat(owner);
-        let lane = self.lanes.touch(owner);
+        self.queues.end_turn();
+        self.queues.yield_booking_turn(owner);
+        let queue = self.queues.touch(owner);
         let is_gone =
             |job: &Held| leases.has_lapsed(&job.message.id, now) || self.cancellations.covers(job);
         let can_take =
             |next: &Request| next.cost() <= paid || next.jobs().iter().all(|job| is_gone(job));
         let mut gone = Vec::new();
-        let request = std::iter::from_fn(|| lane.take_next_if(can_take))
+        let request = std::iter::from_fn(|| queue.take_next_if(can_take))
             .find_map(|request| request.without(is_gone, &mut gone));
         for job in gone {
             if self.cancellations.covers(&job) {
@@ -536,11 +536,11 @@ impl Scheduler {
         }
         let mut request = request?;
         request.has_room = false;
-        request.stamps().for_each(|stamp| stamp.absences = 0);
-        lane.open += 1;
-        lane.last_sent_at = now;
+        request.stamps().for_each(|stamp| stamp.deferrals = 0);
+        queue.open += 1;
+        queue.last_sent_at = now;
         self.last_sent_at = now;
-        if self.situation.is_probing && self.lanes.total.fresh.requests >= WINDOW {
+        if self.situation.is_probing && self.queues.total.fresh.requests >= WINDOW {
             self.move_window(now);
         }
         Some(request)
@@ -548,24 +548,24 @@ impl Scheduler {
 
     /// The jobs that a probe was drawn from go to the back of the queue, in case the good ones are behind them.
     fn move_window(&mut self, now: Time) {
-        self.lanes.touch_all(|_, lane| {
+        self.queues.touch_all(|_, queue| {
             let can_go = |it: &Request| {
                 !it.is_urgent() && self.departures.goes_back(it, Occasion::Unwanted, now)
             };
-            for request in lane.received.take_past(0, can_go) {
-                self.departures.give_back(lane, request, now + secs(1));
+            for request in queue.received.take_past(0, can_go) {
+                self.departures.give_back(queue, request, now + secs(1));
             }
         });
     }
 }
 
-/// Never ends without a lane that has a job.
-async fn clearance(lane: Option<&Lane>, handler: &dyn Handler, gate: &Gate) -> News {
-    let Some((lane, next)) = lane.and_then(|lane| Some((lane, lane.next()?))) else {
+/// Never ends without a tenant queue that has a job.
+async fn clearance(queue: Option<&TenantQueue>, handler: &dyn Handler, gate: &Gate) -> News {
+    let Some((queue, next)) = queue.and_then(|queue| Some((queue, queue.next()?))) else {
         return std::future::pending().await;
     };
     let pool = handler.pool(next.owner().as_ref());
-    let wish = Wish {
+    let wanted = PermitRequest {
         cost: next.cost(),
         tenant: next.owner().clone(),
         pool,
@@ -573,9 +573,9 @@ async fn clearance(lane: Option<&Lane>, handler: &dyn Handler, gate: &Gate) -> N
         new_since: next.hop.stale_at,
         can_ask_again: next.hop.can_ask_again(),
     };
-    let cleared = match &lane.keyless {
+    let cleared = match &queue.keyless {
         Some(failure) => Ok(Clearance::Barred(failure.clone())),
-        None => gate.clear_job(wish).await,
+        None => gate.clear_job(wanted).await,
     };
     News::Cleared(next.owner().clone(), cleared)
 }
@@ -627,7 +627,7 @@ mod tests {
         assert_eq!(
             (
                 &*request.first().message.id,
-                scheduler.lanes.touch(&None).ready().jobs
+                scheduler.queues.touch(&None).ready().jobs
             ),
             ("ours", 0)
         );

@@ -59,7 +59,7 @@ impl Amount {
     }
 }
 
-/// A task's account of its old block, and its wish for the next.
+/// A task's account of its old block, and what it wants for the next.
 #[derive(Clone, Debug, Default)]
 pub struct Ask {
     pub task: String,

@@ -33,7 +33,7 @@ pub enum Holdup {
 
 /// What a tenant may start.
 #[derive(Clone, Debug)]
-pub struct Leave {
+pub struct Allowance {
     pub now: usize,
     /// Within about a second.
     pub soon: usize,
@@ -47,9 +47,9 @@ pub struct Leave {
     pub holdup: Option<Holdup>,
 }
 
-impl Leave {
+impl Allowance {
     /// For jobs with no tenant.
-    pub const ANY: Leave = Leave {
+    pub const ANY: Allowance = Allowance {
         now: usize::MAX,
         soon: usize::MAX,
         from: Time(0),
@@ -59,13 +59,13 @@ impl Leave {
         holdup: None,
     };
 
-    pub fn none_before(from: Time) -> Leave {
-        Leave {
+    pub fn none_before(from: Time) -> Allowance {
+        Allowance {
             now: 0,
             soon: 0,
             from,
             changes_at: from,
-            ..Leave::ANY
+            ..Allowance::ANY
         }
     }
 }
@@ -148,38 +148,38 @@ impl Account {
         self.terms.window.max(secs(1))
     }
 
-    pub fn leave(&self, now: Time) -> Leave {
+    pub fn allowance(&self, now: Time) -> Allowance {
         let until = self.throttled_until();
-        let mut leave = match () {
-            () if self.is_paused => Leave {
+        let mut allowance = match () {
+            () if self.is_paused => Allowance {
                 holdup: Some(Holdup::Paused),
-                ..Leave::none_before(Time::NEVER)
+                ..Allowance::none_before(Time::NEVER)
             },
-            () if now < until => Leave {
+            () if now < until => Allowance {
                 holdup: Some(Holdup::Throttled {
                     until,
                     said: self.pause.said.clone(),
                 }),
-                ..Leave::none_before(until)
+                ..Allowance::none_before(until)
             },
             () => self.within_limits(now),
         };
-        leave.gap = self.terms.gap.max(self.gap_under_ceiling(now));
-        leave.cap = self.terms.cap;
-        leave
+        allowance.gap = self.terms.gap.max(self.gap_under_ceiling(now));
+        allowance.cap = self.terms.cap;
+        allowance
     }
 
-    fn within_limits(&self, now: Time) -> Leave {
-        let mut leave = self.paced(now);
+    fn within_limits(&self, now: Time) -> Allowance {
+        let mut allowance = self.paced(now);
         let mut cap = self.terms.cap.unwrap_or(usize::MAX);
         if let Some(booking) = &self.booking {
             if self.terms.count.is_some() {
-                leave.now = leave.now.min(booking.sends_by(now, now));
-                leave.changes_at = leave.changes_at.min(booking.changes_at(now));
+                allowance.now = allowance.now.min(booking.sends_by(now, now));
+                allowance.changes_at = allowance.changes_at.min(booking.changes_at(now));
             }
             if self.terms.count.is_some() && booking.is_short {
-                leave.soon = leave.soon.min(booking.sends_by(Time::NEVER, now));
-                leave.from = leave
+                allowance.soon = allowance.soon.min(booking.sends_by(Time::NEVER, now));
+                allowance.from = allowance
                     .from
                     .max(*booking.answer.sends.front().unwrap_or(&booking.answer.next));
             }
@@ -188,17 +188,17 @@ impl Account {
             }
         }
         let free = cap.saturating_sub(self.open);
-        Leave {
-            now: leave.now.min(free),
-            soon: leave.soon.min(free),
-            ..leave
+        Allowance {
+            now: allowance.now.min(free),
+            soon: allowance.soon.min(free),
+            ..allowance
         }
     }
 
-    fn paced(&self, now: Time) -> Leave {
+    fn paced(&self, now: Time) -> Allowance {
         let gap = self.own_gap().max(self.gap_under_ceiling(now));
         if gap.is_zero() {
-            return Leave::ANY;
+            return Allowance::ANY;
         }
         let window = self
             .terms
@@ -210,19 +210,19 @@ impl Account {
         let from = self.next.max(window.unwrap_or_default());
         let soon = (now + secs(1) - from.max(now)).div_duration_f64(gap).ceil() as usize;
         if from > now {
-            return Leave {
+            return Allowance {
                 soon,
-                ..Leave::none_before(from)
+                ..Allowance::none_before(from)
             };
         }
-        Leave {
+        Allowance {
             now: 1,
             soon,
-            ..Leave::ANY
+            ..Allowance::ANY
         }
     }
 
-    /// Only when `leave` allows it.
+    /// Only when it has an allowance.
     pub fn sent(&mut self, now: Time) {
         self.pause.learn(now);
         self.pause.sent(now, self.throttled_until());
@@ -350,8 +350,8 @@ mod tests {
                     account = Account::new(terms, false, now);
                     account.recall(sends.last().copied().unwrap_or_default());
                 }
-                now = now.max(account.leave(now).from);
-                assert_eq!(account.leave(now).now, 1);
+                now = now.max(account.allowance(now).from);
+                assert_eq!(account.allowance(now).now, 1);
                 account.sent(now);
                 account.written(now);
                 account.open = 0;

@@ -7,7 +7,7 @@ mod ledger;
 mod terms;
 mod timetable;
 
-pub use self::account::{Account, Holdup, Leave};
+pub use self::account::{Account, Allowance, Holdup};
 pub use self::board::{Board, Refused};
 pub use self::ledger::{Ask, Ledger};
 pub use self::terms::{TenantLimits, TenantRate, Terms};

@@ -12,7 +12,7 @@ use crate::policy::limits::demand::{Demand, Slots};
 use crate::policy::limits::tenant::Holdup;
 
 #[derive(Default)]
-pub struct Lane {
+pub struct TenantQueue {
     /// Put first on purpose. They take no turn from the requests behind them.
     pub ahead: Requests,
     /// These two take turns, so that no number of retries can keep new jobs waiting.
@@ -45,7 +45,7 @@ enum Source {
     Retries,
 }
 
-impl Lane {
+impl TenantQueue {
     fn sources(&self) -> [&Requests; 3] {
         [&self.ahead, &self.received, &self.retries]
     }

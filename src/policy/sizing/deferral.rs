@@ -34,9 +34,9 @@ pub fn room(
         soon,
         is_drawn_from,
     }: Cadence,
-    hand: usize,
+    held: usize,
 ) -> usize {
-    let most = if hand > MOST_READY / 2 { 2 } else { MOST_KEPT };
+    let most = if held > MOST_READY / 2 { 2 } else { MOST_KEPT };
     match () {
         () if wait > SHORT_WAIT => 0,
         () if is_drawn_from => most,

@@ -14,14 +14,14 @@ const PATIENCE: Duration = secs(600);
 const WARNS_EVERY: Duration = secs(10);
 
 #[derive(Default)]
-pub struct Setback {
+pub struct RetryState {
     failures: u32,
     since: Time,
     not_before: Time,
     warned_at: Time,
 }
 
-impl Setback {
+impl RetryState {
     pub fn is_on(&self) -> bool {
         self.failures > 0
     }

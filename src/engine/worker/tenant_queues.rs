@@ -1,15 +1,15 @@
-//! Every lane, and whose turn it is. A step looks only at the lanes that something has touched.
+//! Every tenant queue, and whose turn it is. A step looks only at the tenant queues that something has touched.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use derive_more::{Add, Sub};
 
-use super::lane::Lane;
 use super::requests::Counts;
+use super::tenant_queue::TenantQueue;
 use crate::model::tenant::Owner;
 use crate::model::time::Time;
 
-/// What a lane holds, or all of them do. A plain number counts requests, unless it says otherwise.
+/// What a tenant queue holds, or all of them do. A plain number counts requests, unless it says otherwise.
 #[derive(Clone, Copy, Default, Add, Sub)]
 pub struct Load {
     pub ready: Counts,
@@ -17,9 +17,9 @@ pub struct Load {
     pub gathering: Counts,
     pub deferred: Counts,
     pub going_round: usize,
-    /// Lanes with a request that is ready, and with one that is ready or running.
-    pub busy_lanes: usize,
-    pub working_lanes: usize,
+    /// Tenant queues with a request that is ready, and with one that is ready or running.
+    pub busy_queues: usize,
+    pub working_queues: usize,
     pub sendable: Sendable,
     /// Jobs that are not worth waiting for: held, and back in the queue.
     pub hopeless: usize,
@@ -42,22 +42,22 @@ pub struct Sendable {
 }
 
 impl Load {
-    pub fn of(lane: &Lane, sendable: Sendable, is_hopeless: bool) -> Load {
-        let ready = lane.ready();
+    pub fn of(queue: &TenantQueue, sendable: Sendable, is_hopeless: bool) -> Load {
+        let ready = queue.ready();
         let mut load = Load {
             ready,
-            fresh: lane.fresh(),
-            gathering: lane.gathering.counts(),
-            deferred: lane.deferred(),
-            going_round: lane.going_round(),
-            busy_lanes: usize::from(ready.requests > 0),
-            working_lanes: usize::from(ready.requests + lane.open > 0),
+            fresh: queue.fresh(),
+            gathering: queue.gathering.counts(),
+            deferred: queue.deferred(),
+            going_round: queue.going_round(),
+            busy_queues: usize::from(ready.requests > 0),
+            working_queues: usize::from(ready.requests + queue.open > 0),
             sendable,
             ..Load::default()
         };
         if is_hopeless {
             load.hopeless = load.jobs();
-            load.hopeless_away = lane.away;
+            load.hopeless_away = queue.away;
         }
         load
     }
@@ -72,82 +72,82 @@ impl Load {
     }
 }
 
-/// In a fleet, lanes book sends only for the jobs that could start soon, and take turns at that.
+/// In a fleet, tenant queues book sends only for the jobs that could start soon, and take turns at that.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Seat {
+enum BookingTurn {
     Unwanted,
     Awaited,
     Taken,
 }
 
 struct Entry {
-    lane: Lane,
+    queue: TenantQueue,
     /// As it was last updated.
     load: Load,
     alarm: Time,
     is_touched: bool,
     has_turn: bool,
-    seat: Seat,
+    booking: BookingTurn,
 }
 
-pub struct Lanes {
+pub struct TenantQueues {
     entries: BTreeMap<Owner, Box<Entry>>,
     touched: Vec<Owner>,
     alarms: BTreeSet<(Time, Owner)>,
     turns: VecDeque<Owner>,
-    unseated: VecDeque<Owner>,
+    waiting_to_book: VecDeque<Owner>,
     pub total: Load,
 }
 
-impl Lanes {
-    pub fn new() -> Lanes {
-        let mut lanes = Lanes {
+impl TenantQueues {
+    pub fn new() -> TenantQueues {
+        let mut queues = TenantQueues {
             entries: BTreeMap::new(),
             touched: Vec::new(),
             alarms: BTreeSet::new(),
             turns: VecDeque::new(),
-            unseated: VecDeque::new(),
+            waiting_to_book: VecDeque::new(),
             total: Load::default(),
         };
-        lanes.touch(&None);
-        lanes
+        queues.touch(&None);
+        queues
     }
 
     pub fn count(&self) -> usize {
         self.entries.len()
     }
 
-    pub fn get(&self, owner: &Owner) -> Option<&Lane> {
-        self.entries.get(owner).map(|entry| &entry.lane)
+    pub fn get(&self, owner: &Owner) -> Option<&TenantQueue> {
+        self.entries.get(owner).map(|entry| &entry.queue)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&Owner, &Lane, &Load)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&Owner, &TenantQueue, &Load)> {
         self.entries
             .iter()
-            .map(|(owner, entry)| (owner, &entry.lane, &entry.load))
+            .map(|(owner, entry)| (owner, &entry.queue, &entry.load))
     }
 
-    /// Opens the lane if need be. It must be updated before the totals are right again.
-    pub fn touch(&mut self, owner: &Owner) -> &mut Lane {
+    /// Opens the tenant queue if need be. It must be updated before the totals are right again.
+    pub fn touch(&mut self, owner: &Owner) -> &mut TenantQueue {
         let entry = self.entries.entry(owner.clone()).or_insert_with(|| {
             Box::new(Entry {
-                lane: Lane::default(),
+                queue: TenantQueue::default(),
                 load: Load::default(),
                 alarm: Time::NEVER,
                 is_touched: false,
                 has_turn: false,
-                seat: Seat::Unwanted,
+                booking: BookingTurn::Unwanted,
             })
         });
         if !std::mem::replace(&mut entry.is_touched, true) {
             self.touched.push(owner.clone());
         }
-        &mut entry.lane
+        &mut entry.queue
     }
 
-    pub fn touch_all(&mut self, mut change: impl FnMut(&Owner, &mut Lane)) {
+    pub fn touch_all(&mut self, mut change: impl FnMut(&Owner, &mut TenantQueue)) {
         for (owner, entry) in &mut self.entries {
-            change(owner, &mut entry.lane);
+            change(owner, &mut entry.queue);
             if !std::mem::replace(&mut entry.is_touched, true) {
                 self.touched.push(owner.clone());
             }
@@ -168,22 +168,22 @@ impl Lanes {
         let mut touched = std::mem::take(&mut self.touched);
         touched.sort_by_cached_key(|owner| {
             self.entries[owner]
-                .lane
+                .queue
                 .next()
                 .map(|next| next.first().number)
         });
         touched
     }
 
-    /// The requests that wait for a retry, with this lane's as they are now.
+    /// The requests that wait for a retry, with this tenant queue's as they are now.
     pub fn going_round(&self, owner: &Owner) -> usize {
         let total = self.total.going_round;
         self.entries.get(owner).map_or(total, |entry| {
-            total - entry.load.going_round + entry.lane.going_round()
+            total - entry.load.going_round + entry.queue.going_round()
         })
     }
 
-    /// A lane that can start a job joins the end of the turns, or their front if the job is urgent or drawn.
+    /// A tenant queue that can start a job joins the end of the turns, or their front if the job is urgent or drawn.
     pub fn update(&mut self, owner: Owner, load: Load, alarm: Time) {
         let entry = self.entries.get_mut(&owner).expect("it was touched");
         entry.is_touched = false;
@@ -197,7 +197,7 @@ impl Lanes {
             return;
         }
         let had_turn = std::mem::replace(&mut entry.has_turn, true);
-        if load.sendable.urgent > 0 || entry.lane.has_drawn() {
+        if load.sendable.urgent > 0 || entry.queue.has_drawn() {
             self.turns.retain(|other| !had_turn || *other != owner);
             self.turns.push_front(owner);
         } else if !had_turn {
@@ -205,7 +205,7 @@ impl Lanes {
         }
     }
 
-    /// For a tenant's lane that holds no job.
+    /// For a tenant's tenant queue that holds no job.
     pub fn close(&mut self, owner: Owner) {
         self.update(owner.clone(), Load::default(), Time::NEVER);
         if self
@@ -217,55 +217,55 @@ impl Lanes {
         }
     }
 
-    /// Returns how many of the lane's `jobs` it may book sends for, where all lanes should book about `keep`.
-    pub fn ask_for_seat(&mut self, owner: &Owner, jobs: usize, keep: usize) -> usize {
+    /// Returns how many of the tenant queue's `jobs` it may book sends for, where all tenant queues should book about `keep`.
+    pub fn ask_to_book(&mut self, owner: &Owner, jobs: usize, keep: usize) -> usize {
         let entry = self.entries.get_mut(owner).expect("it was touched");
-        let is_contested = !self.unseated.is_empty();
+        let is_contested = !self.waiting_to_book.is_empty();
         let goes_first = entry
-            .lane
+            .queue
             .next()
             .is_some_and(|next| next.is_drawn || next.is_urgent());
-        entry.seat = match entry.seat {
-            _ if goes_first && jobs > 0 => Seat::Taken,
-            Seat::Awaited => Seat::Awaited,
-            _ if jobs == 0 => Seat::Unwanted,
-            Seat::Unwanted if is_contested || self.total.sendable.booked >= keep => {
-                self.unseated.push_back(owner.clone());
-                Seat::Awaited
+        entry.booking = match entry.booking {
+            _ if goes_first && jobs > 0 => BookingTurn::Taken,
+            BookingTurn::Awaited => BookingTurn::Awaited,
+            _ if jobs == 0 => BookingTurn::Unwanted,
+            BookingTurn::Unwanted if is_contested || self.total.sendable.booked >= keep => {
+                self.waiting_to_book.push_back(owner.clone());
+                BookingTurn::Awaited
             }
-            Seat::Unwanted | Seat::Taken => Seat::Taken,
+            BookingTurn::Unwanted | BookingTurn::Taken => BookingTurn::Taken,
         };
         let share = if is_contested {
-            keep.div_ceil(self.total.busy_lanes.max(1))
+            keep.div_ceil(self.total.busy_queues.max(1))
         } else {
             keep
         };
-        if entry.seat == Seat::Taken {
+        if entry.booking == BookingTurn::Taken {
             jobs.min(share)
         } else {
             0
         }
     }
 
-    pub fn offer_seats(&mut self, keep: usize) {
+    pub fn offer_booking_turns(&mut self, keep: usize) {
         for _ in self.total.sendable.booked..keep {
-            let Some(owner) = self.unseated.pop_front() else {
+            let Some(owner) = self.waiting_to_book.pop_front() else {
                 return;
             };
             if let Some(entry) = self.entries.get_mut(&owner) {
-                entry.seat = Seat::Taken;
+                entry.booking = BookingTurn::Taken;
                 self.touch(&owner);
             }
         }
     }
 
-    /// The lane has had a turn. It gives way if others are waiting.
-    pub fn yield_seat(&mut self, owner: &Owner) {
+    /// The tenant queue has had a turn. It gives way if others are waiting.
+    pub fn yield_booking_turn(&mut self, owner: &Owner) {
         if let Some(entry) = self.entries.get_mut(owner)
-            && entry.seat == Seat::Taken
-            && !self.unseated.is_empty()
+            && entry.booking == BookingTurn::Taken
+            && !self.waiting_to_book.is_empty()
         {
-            entry.seat = Seat::Unwanted;
+            entry.booking = BookingTurn::Unwanted;
         }
     }
 
@@ -273,7 +273,7 @@ impl Lanes {
         self.alarms.first().map_or(Time::NEVER, |(alarm, _)| *alarm)
     }
 
-    /// Passes over the lanes that can no longer start a job.
+    /// Passes over the tenant queues that can no longer start a job.
     pub fn whose_turn(&mut self) -> Option<Owner> {
         while self.entries[self.turns.front()?].load.sendable.now == 0 {
             self.end_turn();
