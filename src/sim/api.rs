@@ -115,7 +115,9 @@ pub struct Books {
     pub stalls: Option<(usize, Duration)>,
     writes: usize,
     pub bucket: Option<Bucket>,
+    /// When a job of the batch that may be cancelled last reached the API, and when one that makes its own call last started.
     pub last_unwanted: Option<Instant>,
+    pub last_unwanted_start: Option<Instant>,
     pub arrivals: Vec<Instant>,
     pub accounts: BTreeMap<usize, Account>,
     /// How often each job was served to the end.
@@ -238,6 +240,12 @@ impl Books {
         match self.bulk {
             Some(_) => json!({"url": format!("/{}", job % 3 / 2), "body": {"n": job}}).to_string(),
             None => format!("/{job}"),
+        }
+    }
+
+    pub fn start(&mut self, job: usize) {
+        if self.scripts[job].is_unwanted {
+            self.last_unwanted_start = Some(Instant::now());
         }
     }
 

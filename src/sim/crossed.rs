@@ -125,9 +125,9 @@ pub async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
     let ending = if tasks == 0 {
         run(&fleet, bound + secs(40)).await
     } else {
-        serve(&mut fleet, tasks, way, bound).await
+        serve(&mut fleet, tasks, way).await
     };
-    let verdict = promises::the_limit_holds(&fleet)
+    let mut verdict = promises::the_limit_holds(&fleet)
         .and(promises::good_jobs_are_done(&fleet, bound))
         .and(promises::only_its_own_failures_count(
             &fleet,
@@ -143,6 +143,9 @@ pub async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
         }))
         .and(promises::a_cancel_takes_effect(&fleet))
         .and(ending);
+    if tasks > 0 {
+        verdict = verdict.and(promises::the_next_batch_uses_the_limit(&fleet).await);
+    }
     verdict.map_err(|broken| {
         format!(
             "{broken} ({tasks} tasks at {per_second}/s, {tenants} tenants, {duration:?}, {trouble:?}, {way:?}, proxied: {})",
@@ -158,13 +161,16 @@ async fn run(fleet: &Fleet, patience: Duration) -> Verdict {
     }
 }
 
-/// Nobody waits for a service to end, so its last bad jobs may stay.
-async fn serve(fleet: &mut Fleet, tasks: usize, way: Way, patience: Duration) -> Verdict {
+/// A service's last bad jobs end only after `max_outage`.
+async fn serve(fleet: &mut Fleet, tasks: usize, way: Way) -> Verdict {
+    fleet.settings.max_outage = secs(200);
     fleet.start(tasks);
     if way.has_cancel {
         sleep(ms(fastrand::u64(..4000))).await;
         fleet.cancel().await;
     }
-    fleet.drained(patience).await;
-    Ok(())
+    match fleet.drained(secs(1000)).await {
+        true => promises::no_job_is_lost(fleet),
+        false => Err("promise 3: the fleet never ended".into()),
+    }
 }

@@ -29,7 +29,7 @@ pub fn handler(api: Api, is_proxied: bool, clock: Clock) -> Arc<dyn Handler> {
     let target = "http://api/".parse().unwrap();
     let has_pages = api.0.lock().has_pages;
     let bulk = api.0.lock().bulk.clone();
-    let pool = Pool::new(api);
+    let pool = Pool::new(api.clone());
     let mut wire = wire::Settings::default();
     if bulk.is_some() {
         let rules = [
@@ -52,6 +52,7 @@ pub fn handler(api: Api, is_proxied: bool, clock: Clock) -> Arc<dyn Handler> {
                 wait: secs(30),
             },
             clock,
+            Box::new(move |path| api.0.lock().start(path[1..].parse().unwrap())),
         ));
     }
     let pages = has_pages.then(|| pages::Settings {

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
+use super::api::Script;
 use super::fleet::Fleet;
 use crate::model::record::{Ending, Record};
 use crate::model::time::{ms, secs};
@@ -92,6 +93,18 @@ pub fn the_limit_is_used(fleet: &Fleet, seconds: Range<u64>) -> Verdict {
     })
 }
 
+/// Whatever a fleet has been through, it uses the limit on its next batch.
+pub async fn the_next_batch_uses_the_limit(fleet: &Fleet) -> Verdict {
+    // A rate that throttles have lowered climbs back meanwhile, and a quota returns.
+    sleep(secs(120)).await;
+    let began = fleet.began.elapsed().as_secs();
+    let jobs = (12.0 * fleet.limits.limit.per_second().unwrap()) as usize;
+    fleet.enqueue((0..jobs).map(|_| Script::default()));
+    sleep(secs(8)).await;
+    // The smallest quota that a seed draws lasts for six seconds.
+    the_limit_is_used(fleet, began + 3..began + 6)
+}
+
 /// Every job has a result; and, unless a fault touched it, was served once.
 pub fn no_job_is_lost(fleet: &Fleet) -> Verdict {
     let books = fleet.api.0.lock();
@@ -167,12 +180,15 @@ pub fn good_jobs_are_done(fleet: &Fleet, within: Duration) -> Verdict {
     })
 }
 
-/// A job that has started may still be waiting for its call through the proxy.
+/// A job that makes its own call is judged by its start, since a running job is never stopped.
 pub fn a_cancel_takes_effect(fleet: &Fleet) -> Verdict {
-    let times = fleet
-        .cancelled_at
-        .zip(fleet.api.0.lock().last_unwanted)
-        .filter(|_| !fleet.is_proxied);
+    let books = fleet.api.0.lock();
+    let last = if fleet.is_proxied {
+        books.last_unwanted_start
+    } else {
+        books.last_unwanted
+    };
+    let times = fleet.cancelled_at.zip(last);
     require(
         times.is_none_or(|(cancelled, sent)| sent < cancelled + ms(3500)),
         || "a job was sent long after its batch was cancelled".into(),

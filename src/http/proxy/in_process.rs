@@ -19,12 +19,25 @@ pub struct InProcess {
     caller: Arc<Caller>,
 }
 
-#[derive(Default)]
-struct Caller(OnceLock<Gateway>);
+struct Caller {
+    gateway: OnceLock<Gateway>,
+    started: Box<Started>,
+}
+
+/// Is told the message of each job that starts.
+type Started = dyn Fn(&str) + Send + Sync;
 
 impl InProcess {
-    pub fn new(pool: Arc<Pool>, settings: Settings, clock: Clock) -> InProcess {
-        let caller = Arc::new(Caller::default());
+    pub fn new(
+        pool: Arc<Pool>,
+        settings: Settings,
+        clock: Clock,
+        started: Box<Started>,
+    ) -> InProcess {
+        let caller = Arc::new(Caller {
+            gateway: OnceLock::new(),
+            started,
+        });
         InProcess {
             proxied: Proxied::by(
                 caller.clone(),
@@ -42,7 +55,7 @@ impl Handler for InProcess {
     }
 
     async fn serve(&self, gate: Arc<Gate>) {
-        _ = self.caller.0.set(Gateway {
+        _ = self.caller.gateway.set(Gateway {
             proxy: self.proxied.proxy.clone(),
             gate,
         });
@@ -56,6 +69,7 @@ impl Handler for InProcess {
 #[async_trait]
 impl Handler for Caller {
     async fn attempt(&self, attempt: &Attempt, _: Connection) -> Reply {
+        (self.started)(&attempt.job().message.body);
         let token = attempt
             .proxy
             .as_ref()
@@ -67,7 +81,7 @@ impl Handler for Caller {
         let request = http::Request::get(format!("/{token}{}", attempt.job().message.body))
             .header("host", "localhost");
         let answer = self
-            .0
+            .gateway
             .get()
             .unwrap()
             .answer(request.body(Body::default()).unwrap())
