@@ -60,8 +60,8 @@ BUGS = [
     Bug(
         "an outage spends attempts",
         "policy/failures/judge.rs",
-        "is_excused || !failure.was_sent",
-        "!failure.was_sent",
+        "is_excused || !failure.was_sent()",
+        "!failure.was_sent()",
         "promise 4",
     ),
     Bug(

@@ -85,6 +85,7 @@ impl Args {
             pages: None,
             save: None,
             bulk: None,
+            is_idempotent: false,
         };
         let handler = Arc::new(Http::new(
             requests,

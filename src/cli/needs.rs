@@ -39,7 +39,7 @@ const NEEDS: [(&str, &str); 23] = [
     ("cost", "cost-quota"),
     ("cost", "base-url proxy-to"),
     ("proxy-wait", "proxy-to"),
-    ("form poll-202 next-page save bulk", "base-url"),
+    ("form idempotent poll-202 next-page save bulk", "base-url"),
     ("bulk-body bulk-reply", "bulk"),
     ("bulk-key", "bulk-reply"),
     ("poll-deadline", "poll-202"),

@@ -18,7 +18,7 @@ const HARMLESS: &str = "out format select state fresh first redo where dry-run b
     url-template method row-as-body body-template header-template id-column cost-column tenant-column \
     header-line separator sheet encoding envelope base-url proxy-wait not-secret ca-cert client-cert client-key \
     oauth-token-url oauth-client-id oauth-client-secret oauth-refresh-token oauth-scope oauth-param oauth-auth \
-    max-body poll-deadline max-pages download-host \
+    idempotent max-body poll-deadline max-pages download-host \
     rate headroom burst quota cost-quota cost max-in-flight tenant-rate tenant-max-in-flight \
     bulk concurrency timeout max-attempts backoff max-outage grace";
 /// These may, and are often changed between runs on purpose.

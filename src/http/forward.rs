@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use url::{Position, Url};
 
 use super::dial::Route;
-use super::wire::{self, Purpose, Request, Wire};
+use super::wire::{self, Expected, Request, Wire};
 use crate::engine::clock::Clock;
 use crate::engine::connection::{Connection, Pool};
 use crate::engine::handler::{Attempt, Handler, Held, Readiness, Reply, Summary};
@@ -155,7 +155,7 @@ impl Handler for Forward {
             url: self.url.clone(),
             headers: self.headers(attempt),
             body: Some(attempt.job().message.body.clone()),
-            purpose: Purpose::Result,
+            expected: Expected::default(),
         };
         self.wire
             .plain_exchange(request, connection, attempt)

@@ -4,6 +4,7 @@ pub mod base;
 mod cause;
 pub mod credentials;
 pub mod dial;
+mod exchange;
 pub mod form;
 pub mod forward;
 pub mod hosts;

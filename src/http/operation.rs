@@ -6,7 +6,7 @@ use std::time::Duration;
 use url::Url;
 
 use super::base::Base;
-use super::wire::Exchange;
+use super::exchange::Exchange;
 use crate::engine::handler::Verdict;
 use crate::model::fault::Fault;
 use crate::model::json;

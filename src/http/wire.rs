@@ -1,41 +1,40 @@
-//! One HTTP exchange and its meaning, for the API and for the user's app alike.
+//! Sends one request and reads its reply, for the API and for the user's app alike.
 
 use std::io;
 use std::sync::Arc;
 
 use async_compression::tokio::bufread::GzipDecoder;
 use encoding_rs::{Encoding, UTF_8};
-use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, RANGE, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
+use http::header::{ACCEPT, ACCEPT_ENCODING, RANGE, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Method, Response};
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 use tokio::time::Instant;
 use tokio_util::io::StreamReader;
 use url::Url;
 
 use super::AGENT;
 use super::credentials::{self, Credentials, Keys, Lack};
+use super::exchange::{Coding, Exchange, Reader, Stream, label};
 use super::hosts::Hosts;
-use super::room::{Read, Room};
+use super::room::Room;
 use super::tls::Tls;
 use crate::engine::clock::Clock;
 use crate::engine::connection::{Body, Connection, Lost, Pool, whole_body};
-use crate::engine::handler::{Attempt, Hop, Output, Readiness, Reply, SMALL, Verdict};
-use crate::model::cause::{Cause, Kind, Misconfiguration};
-use crate::model::fault::{Failure, Fault};
-use crate::model::pointer::Pointer;
+use crate::engine::handler::{Attempt, Hop, MaxBody, Output, Readiness, Reply, SMALL, Verdict};
+use crate::model::cause::Cause;
+use crate::model::fault::{Failure, Fault, Reach};
+
 use crate::model::secrets::Secrets;
 use crate::model::tenant::{Owner, Tenant};
-use crate::model::text::{excerpt, with_reply};
+use crate::model::text::excerpt;
 use crate::policy::replies::advice::Advice;
+use crate::policy::replies::flaw::{Flaw, Success};
 use crate::policy::replies::meaning::{Meaning, classify};
-use crate::policy::replies::rules::{Action, Rules};
-use crate::policy::tokens;
+use crate::policy::replies::rules::Rules;
 
-/// This much of any body is read, however small `--max-body` is.
-const ALWAYS_READ: usize = 64 << 10;
-/// This much is read where the body decides what the reply means.
+/// This much of a body is read to decide what it means, however small `--max-body` is.
 const READ_TO_DECIDE: usize = 8 << 20;
 const UNDECIDED: &str =
     "the reply was too long to read to its end, so a rule about its body may have missed";
@@ -51,11 +50,6 @@ const REQUEST_IDS: [&str; 9] = [
     "x-amz-request-id",
     "x-correlation-id",
 ];
-/// nginx finishes the handshake with a client whose certificate it refuses, and answers with one of these pages.
-const NO_CERTIFICATE: [&str; 2] = [
-    "<title>400 No required SSL certificate was sent</title>",
-    "<title>400 The SSL certificate error</title>",
-];
 /// How often in a row a request may be turned away before it counts as a failure.
 const MOST_UNSENT: u32 = 10;
 
@@ -64,7 +58,7 @@ pub struct Settings {
     pub credentials: credentials::Settings,
     pub tls: Tls,
     pub rules: Rules,
-    pub max_body: usize,
+    pub max_body: MaxBody,
     /// The most requests open at once.
     pub slots: usize,
     /// Whether a good reply's body is left to be streamed, and not kept for its result.
@@ -86,44 +80,21 @@ pub struct Request {
     pub url: Url,
     pub headers: HeaderMap,
     pub body: Option<String>,
-    pub purpose: Purpose,
+    pub expected: Expected,
 }
 
-/// What the reply's body is for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    Result,
-    /// The caller looks into it too.
-    Inspection,
+/// What a request expects of its reply.
+#[derive(Clone, Copy, Default)]
+pub struct Expected {
+    /// It is only passed on, so its body is the caller's to judge.
+    pub is_relayed: bool,
+    /// More than its start is looked into, even if it is streamed to a file.
+    pub is_inspected: bool,
     /// A file that is named as zipped. Servers label a stored one as if they had zipped it for the way.
-    Archive,
-}
-
-/// A reply, read.
-pub struct Exchange<'a> {
-    pub status: u16,
-    pub headers: HeaderMap,
-    pub advice: Advice,
-    pub meaning: Meaning,
-    /// Often more than the output holds, and with its secrets.
-    pub text: String,
-    pub is_whole: bool,
-    /// The start of a throttle's body, fit to show.
-    refusal: String,
-    /// What `--require` asks for and it does not have.
-    lacking: Option<&'a Pointer>,
-    pub output: Output,
-    /// With `streams`, the whole of a 2xx body.
-    pub stream: Option<Stream>,
-    _room: Read<'a>,
-}
-
-type Reader = Box<dyn AsyncRead + Send + Sync + Unpin>;
-
-pub struct Stream {
-    pub body: Reader,
-    /// To be finished once the body has been read.
-    pub connection: Connection,
+    pub is_archive: bool,
+    pub accepts_html: bool,
+    /// It answers a write that must not go again once the API has taken it.
+    pub is_final: bool,
 }
 
 impl Wire {
@@ -234,14 +205,19 @@ impl Wire {
         attempt: &Attempt,
         secrets: &Secrets,
     ) -> Result<Exchange<'_>, Verdict> {
-        let purpose = request.purpose;
+        let accepts = |kind: &HeaderValue| {
+            kind.to_str()
+                .is_ok_and(|it| it.to_ascii_lowercase().contains("text/html"))
+        };
+        let mut expected = request.expected;
+        expected.accepts_html |= request.headers.get_all(ACCEPT).iter().any(accepts);
         let sent = connection.send(outgoing(request)?).await;
         let response = sent.map_err(|lost| after_loss(lost, &attempt.hop, secrets))?;
         self.read(
             response,
             connection,
             &attempt.job().tenant,
-            purpose,
+            expected,
             secrets,
         )
         .await
@@ -253,7 +229,7 @@ impl Wire {
         response: Response<Body>,
         connection: Connection,
         owner: &Owner,
-        purpose: Purpose,
+        expected: Expected,
         secrets: &Secrets,
     ) -> Result<Exchange<'_>, Verdict> {
         let (head, body) = response.into_parts();
@@ -264,17 +240,18 @@ impl Wire {
             streams,
             ..
         } = &self.settings;
-        let streams = *streams && head.status.is_success();
+        let is_success = head.status.is_success();
+        let streams = *streams && is_success;
+        let reach = if is_success && expected.is_final {
+            Reach::Taken
+        } else {
+            Reach::Lost
+        };
         let is_ruled_by_body = rules.read_body(status);
-        let must_be_read =
-            purpose == Purpose::Inspection || is_ruled_by_body || rules.requires(status);
-        if must_be_read && body.size_hint().exact() != Some(0) {
-            check_coding(&head.headers, secrets)?;
-        }
-        let most = match (must_be_read, streams) {
-            (true, _) => READ_TO_DECIDE.max(*max_body) + secrets.overlap(),
-            (false, false) => ALWAYS_READ.max(*max_body) + secrets.overlap(),
-            (false, true) => SMALL,
+        let is_inspected = expected.is_inspected || is_ruled_by_body || rules.requires(status);
+        let most = match streams && !is_inspected {
+            true => SMALL,
+            false => READ_TO_DECIDE.max(max_body.bytes) + secrets.overlap(),
         };
         let broke = |error: io::Error| {
             failed(
@@ -283,50 +260,68 @@ impl Wire {
                 &error.to_string().into(),
                 secrets,
             )
+            .reaching(reach)
         };
-        let (mut body, length) =
-            unzipped(&head.headers, body, streams && purpose == Purpose::Archive)
-                .await
-                .map_err(broke)?;
-        let mut read = self
-            .room
-            .read(owner.clone(), &mut body, length, most)
-            .await
-            .map_err(broke)?;
+        let coding = Coding::of(&head.headers);
+        let unzips = coding == Coding::Gzip && !(streams && expected.is_archive);
+        let (mut body, length) = reader(body, unzips).await.map_err(broke)?;
+        let read = self.room.read(owner.clone(), &mut body, length, most);
+        let mut read = read.await.map_err(broke)?;
         let is_whole = read.is_whole;
         let bytes = std::mem::take(&mut read.bytes);
         let mut stream = None;
         if streams {
-            stream = Some(Stream {
-                body: Box::new(AsyncReadExt::chain(io::Cursor::new(bytes.clone()), body)),
-                connection,
-            });
+            let body = Box::new(AsyncReadExt::chain(io::Cursor::new(bytes.clone()), body));
+            stream = Some(Stream { body, connection });
         } else if is_whole {
             connection.finish().await;
         } else {
             drop((body, connection));
         }
+
+        let label = label(&head.headers);
+        let charset = label.as_ref().and_then(|it| it.get_param(mime::CHARSET));
+        let encoding = charset.and_then(|name| Encoding::for_label(name.as_str().as_bytes()));
         // A byte-order mark overrides the label.
-        let (text, _, had_errors) = encoding(&head.headers).decode(&bytes);
-        let text = text.into_owned();
-        drop(bytes);
+        let (text, _, had_errors) = encoding.unwrap_or(UTF_8).decode(&bytes);
         let advice = Advice::read(&head.headers, self.clock.now()).or_in_body(status, &text);
         let action = rules.decide(status, &text, is_whole);
         let meaning = classify(status, advice, action);
-        let lacking = rules
-            .lacking(status, &text, is_whole)
-            .filter(|_| action.is_none());
         let kept = if streams {
-            SMALL.min(*max_body)
+            SMALL.min(max_body.bytes)
         } else {
-            *max_body
+            max_body.bytes
         };
-        let mut output = Output::new(Some(status), &text, kept, secrets);
+        let mut output = match had_errors && meaning == Meaning::Done {
+            true => Output::of_bytes(Some(status), &bytes, kept, secrets),
+            false => Output::new(Some(status), &text, kept, secrets),
+        };
         output.truncated |= !is_whole;
         output.warning = (is_ruled_by_body && !is_whole && !rules.matches_body(status, &text))
             .then_some(UNDECIDED);
-        output.check_decoding(had_errors);
-        if meaning != Meaning::Done || lacking.is_some() {
+        let flaw = match coding {
+            _ if meaning != Meaning::Done || action.is_some() || expected.is_relayed => None,
+            Coding::Foreign(coding) if !bytes.is_empty() => Some(Flaw::Coding(coding)),
+            _ if output.truncated && !streams && !max_body.may_cut => Some(Flaw::TooLong),
+            _ => {
+                let reply = Success {
+                    status,
+                    label: label.as_ref(),
+                    text: &text,
+                    is_whole,
+                    accepts_html: expected.accepts_html,
+                };
+                reply
+                    .flaw()
+                    .or_else(|| rules.lacking(status, &text, is_whole))
+            }
+        };
+        let text = text.into_owned();
+        drop(bytes);
+        if flaw == Some(Flaw::TooLong) {
+            output.shrink();
+        }
+        if meaning != Meaning::Done || flaw.is_some() {
             let id = REQUEST_IDS
                 .iter()
                 .find_map(|name| head.headers.get(*name)?.to_str().ok());
@@ -345,10 +340,11 @@ impl Wire {
             headers: head.headers,
             advice,
             meaning,
+            flaw,
             text,
             is_whole,
             refusal,
-            lacking,
+            reach,
             output,
             stream,
             _room: read,
@@ -395,45 +391,12 @@ pub fn ask_only_for_gzip(headers: &mut HeaderMap) {
     }
 }
 
-/// Some servers put a character set in that header, so only real codings count.
-pub fn check_coding(headers: &HeaderMap, secrets: &Secrets) -> Result<(), Verdict> {
-    let lines = headers
-        .get_all(CONTENT_ENCODING)
-        .iter()
-        .filter_map(|line| line.to_str().ok());
-    let is_foreign = |coding: &&str| {
-        ["br", "deflate", "zstd", "compress"]
-            .iter()
-            .any(|it| coding.eq_ignore_ascii_case(it))
-    };
-    match lines
-        .flat_map(|line| line.split(','))
-        .map(str::trim)
-        .find(is_foreign)
-    {
-        Some(coding) => Err(failed(
-            Fault::Error,
-            "the reply is unreadable",
-            &format!("it is in `{coding}`, which was not asked for").into(),
-            secrets,
-        )),
-        None => Ok(()),
-    }
-}
-
 /// The body, and its length if that is known.
-async fn unzipped(
-    headers: &HeaderMap,
-    body: Body,
-    stays_zipped: bool,
-) -> io::Result<(Reader, Option<usize>)> {
+async fn reader(body: Body, unzips: bool) -> io::Result<(Reader, Option<usize>)> {
     let length = body.size_hint().exact().map(|length| length as usize);
     let mut body = StreamReader::new(body.into_data_stream());
-    let is_zipped = headers
-        .get(CONTENT_ENCODING)
-        .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"gzip"));
     // The reply to a HEAD has the header and no body.
-    if !is_zipped || stays_zipped || body.fill_buf().await?.is_empty() {
+    if !unzips || body.fill_buf().await?.is_empty() {
         return Ok((Box::new(body), length));
     }
     let mut unzipped = GzipDecoder::new(body);
@@ -447,7 +410,7 @@ fn outgoing(
         url,
         mut headers,
         body,
-        purpose,
+        expected,
     }: Request,
 ) -> Result<http::Request<Body>, Verdict> {
     headers
@@ -458,7 +421,7 @@ fn outgoing(
         .or_insert(HeaderValue::from_static("*/*"));
     ask_only_for_gzip(&mut headers);
     // A range of a zipped body could not be unzipped, and an archive must not be zipped twice.
-    if !headers.contains_key(RANGE) && purpose != Purpose::Archive {
+    if !headers.contains_key(RANGE) && !expected.is_archive {
         headers
             .entry(ACCEPT_ENCODING)
             .or_insert(HeaderValue::from_static("gzip"));
@@ -466,18 +429,9 @@ fn outgoing(
     let mut request = http::Request::new(whole_body(body.unwrap_or_default()));
     *request.method_mut() = method;
     *request.headers_mut() = headers;
-    let unfit =
-        |error| Verdict::failed(Fault::Hopeless, format!("cannot make the request: {error}"));
+    let unfit = |error| Verdict::unsendable(format!("cannot make the request: {error}"));
     *request.uri_mut() = String::from(url).try_into().map_err(unfit)?;
     Ok(request)
-}
-
-fn encoding(headers: &HeaderMap) -> &'static Encoding {
-    let labelled = || {
-        let kind: mime::Mime = headers.get(CONTENT_TYPE)?.to_str().ok()?.parse().ok()?;
-        Encoding::for_label(kind.get_param(mime::CHARSET)?.as_str().as_bytes())
-    };
-    labelled().unwrap_or(UTF_8)
 }
 
 pub fn after_loss(lost: Lost, hop: &Hop, secrets: &Secrets) -> Verdict {
@@ -500,109 +454,5 @@ pub fn after_loss(lost: Lost, hop: &Hop, secrets: &Secrets) -> Verdict {
 
 fn failed(fault: Fault, what: &str, cause: &Cause, secrets: &Secrets) -> Verdict {
     let shown = |why: &str| excerpt(&secrets.scrub(format!("{what}: {why}")), 200);
-    Verdict::failed(fault, cause.reworded(shown))
-}
-
-impl Exchange<'_> {
-    pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.get(name)?.to_str().ok()
-    }
-
-    /// Such as a sign-in or maintenance page. Some servers label everything so, so the text counts too.
-    pub fn is_web_page(&self) -> bool {
-        let start = self.text.trim_start();
-        let start = start[..start.floor_char_boundary(14)].to_ascii_lowercase();
-        let is_labelled = self
-            .header("content-type")
-            .is_some_and(|kind| kind.to_ascii_lowercase().starts_with("text/html"));
-        start == "<!doctype html"
-            || start.starts_with("<html")
-            || (is_labelled && start.starts_with('<') && !start.starts_with("<?xml"))
-    }
-
-    /// What the reply means where nothing more is made of it.
-    pub fn verdict(&self) -> Verdict {
-        self.verdict_of(self.meaning, self.lacking, &self.refusal)
-    }
-
-    /// What one job's `part` of a reply that passed means, by the same rules. `shown` has no secrets.
-    pub fn verdict_on_part(&self, part: &str, rules: &Rules, shown: Option<&str>) -> Verdict {
-        let action = rules.decide(self.status, part, true);
-        let lacking = rules
-            .lacking(self.status, part, true)
-            .filter(|_| action.is_none());
-        let meaning = classify(self.status, self.advice, action.or(Some(Action::Done)));
-        self.verdict_of(meaning, lacking, shown.unwrap_or_default())
-    }
-
-    fn verdict_of(&self, meaning: Meaning, lacking: Option<&Pointer>, refusal: &str) -> Verdict {
-        match meaning {
-            // The API has answered, so no run of these is an outage.
-            Meaning::Done => lacking.map_or(Verdict::Done, |field| {
-                let text = format!("{}, with nothing at --require {field}", self.status_line());
-                Verdict::failed(Fault::Retry, Cause::new(Kind::MissingField, text))
-            }),
-            Meaning::Throttled(advice) => Verdict::Throttled {
-                advice,
-                cause: Cause {
-                    kind: tokens::are_spent(&self.headers, &self.text).then_some(Kind::OutOfTokens),
-                    text: with_reply(&self.status_line(), refusal),
-                },
-            },
-            Meaning::Redirect => Verdict::failed(
-                Fault::Rejected,
-                self.status_line() + ", which is not followed",
-            ),
-            Meaning::Retry => {
-                Verdict::failed(Fault::Error, self.status_line() + ", matching --retry-on")
-            }
-            Meaning::Failed(Fault::Hopeless) => {
-                Verdict::failed(Fault::Hopeless, self.status_line() + ", matching --dead-on")
-            }
-            Meaning::Failed(Fault::Unauthorized) if self.status != 401 => Verdict::failed(
-                Fault::Unauthorized,
-                self.status_line() + ", matching --unauthorized-on",
-            ),
-            Meaning::Failed(fault) => Verdict::failed(
-                fault,
-                Cause {
-                    kind: self.misconfiguration().map(Kind::Connection),
-                    text: self.status_line(),
-                },
-            ),
-        }
-    }
-
-    /// These come from a proxy or a gateway, in place of the API's reply.
-    fn misconfiguration(&self) -> Option<Misconfiguration> {
-        let is_titled = |title: &&str| self.is_web_page() && self.text.contains(title);
-        match self.status {
-            407 => Some(Misconfiguration::ProxyLogin),
-            400 if NO_CERTIFICATE.iter().any(is_titled) => {
-                Some(Misconfiguration::ClientCertificate)
-            }
-            _ => None,
-        }
-    }
-
-    /// For a reply that would end its job, or its page.
-    pub fn as_answer(&self) -> Verdict {
-        self.verdict_of(Meaning::Done, self.lacking, "")
-    }
-
-    fn status_line(&self) -> String {
-        let status = StatusCode::from_u16(self.status).ok();
-        match status.and_then(|status| status.canonical_reason()) {
-            Some(reason) => format!("HTTP {} {reason}", self.status),
-            None => format!("HTTP {}", self.status),
-        }
-    }
-
-    pub fn reply(self, verdict: Verdict) -> Reply {
-        Reply {
-            output: self.output,
-            rest: self.advice.reset,
-            ..verdict.into()
-        }
-    }
+    Verdict::failed(fault, cause.reworded(shown)).reaching(Reach::Lost)
 }

@@ -16,11 +16,11 @@ pub enum Fault {
     Forbidden,
     /// Other 5xx, 408, a timeout or `--retry-on`: most likely this job's, but worth another try.
     Error,
-    /// Other 4xx: the API is up, and will never take this job.
+    /// Other 4xx, or a 2xx that says that it failed: the API is up, and will not take this job.
     Rejected,
     /// A throttle that other jobs seem to escape.
     Throttled,
-    /// The user's own code says to try again.
+    /// The user's own code says to try again, or the API's answer is of no use.
     Retry,
     /// The user's own rule or code says to give up.
     Hopeless,
@@ -44,8 +44,20 @@ impl Fault {
 pub struct Failure {
     pub fault: Fault,
     pub cause: Cause,
-    /// False if there was no connection or no key, so that nothing of the job reached the API.
-    pub was_sent: bool,
+    pub reach: Reach,
+}
+
+/// How far a failed request came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// There was no connection or no key, so nothing of the job reached the API.
+    Unsent,
+    /// The API said that it failed.
+    Answered,
+    /// The API may have acted on it, and its answer is lost.
+    Lost,
+    /// The API has acted on it, so it is never sent again.
+    Taken,
 }
 
 impl Failure {
@@ -53,8 +65,12 @@ impl Failure {
         Failure {
             fault,
             cause: cause.into(),
-            was_sent: true,
+            reach: Reach::Answered,
         }
+    }
+
+    pub fn was_sent(&self) -> bool {
+        self.reach != Reach::Unsent
     }
 
     pub fn of_own_throttle(cause: &Cause) -> Failure {
@@ -67,7 +83,7 @@ impl Failure {
         Failure {
             fault,
             cause: cause.into(),
-            was_sent: false,
+            reach: Reach::Unsent,
         }
     }
 }

@@ -33,6 +33,15 @@ pub fn scalar(value: &RawValue) -> Option<String> {
     }
 }
 
+/// Whether it is other than null, false, zero or empty.
+pub fn holds_something(value: &RawValue) -> bool {
+    let json = value.get();
+    match json.as_bytes().first() {
+        Some(b'[' | b'{') => !json[1..json.len() - 1].trim().is_empty(),
+        _ => !matches!(json, "null" | "false" | "\"\"") && json.parse() != Ok(0.0),
+    }
+}
+
 /// A JSON string's text, or any other value's JSON.
 pub fn plain_text(value: &RawValue) -> String {
     serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().into())

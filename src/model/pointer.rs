@@ -12,7 +12,7 @@ use super::json;
 use super::text::printable;
 
 /// A JSON pointer (RFC 6901). In an array, `*` is every element and `-1` the last.
-/// A string on the way is read as JSON, inside a Markdown fence or not.
+/// A string on the way is read as the JSON that it holds, as a language model writes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pointer(Vec<String>);
 
@@ -161,18 +161,44 @@ impl<'de> Visitor<'de> for Walk<'_, 'de> {
     }
 }
 
-/// The object or array that `text` holds. One that is cut short counts for nothing.
+/// The last top-level object or array in `text`, after any `<think>` block. A block or bracket that never closes gives nothing.
 fn json_in(text: &str) -> Option<&str> {
-    let fenced = || {
-        let (inside, _) = text.split_once("```")?.1.rsplit_once("```")?;
-        Some(inside.trim_start_matches(char::is_alphanumeric))
-    };
     let is_json = |text: &&str| {
         text.starts_with(['{', '[']) && serde_json::from_str::<IgnoredAny>(text).is_ok()
     };
-    Some(text.trim())
-        .filter(is_json)
-        .or_else(|| fenced().map(str::trim).filter(is_json))
+    if is_json(&text.trim()) {
+        return Some(text.trim());
+    }
+    let mut rest = text
+        .rsplit("</think>")
+        .next()
+        .filter(|answer| !answer.contains("<think>"))?;
+    let mut last = None;
+    while let Some(start) = rest.find(['{', '[']) {
+        let (bracketed, after) = rest[start..].split_at(bracketed_length(&rest[start..])?);
+        last = Some(bracketed).filter(is_json).or(last);
+        rest = after;
+    }
+    last
+}
+
+/// Up to the bracket that closes the first.
+fn bracketed_length(text: &str) -> Option<usize> {
+    let mut depth = 0;
+    let mut in_string = false;
+    let mut is_escaped = false;
+    for (index, byte) in text.bytes().enumerate() {
+        in_string ^= byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        match byte {
+            _ if in_string => {}
+            b'{' | b'[' => depth += 1,
+            b'}' | b']' if depth == 1 => return Some(index + 1),
+            b'}' | b']' => depth -= 1,
+            _ => {}
+        }
+    }
+    None
 }
 
 fn replaced(json: &str, steps: &[String], value: &str) -> Option<String> {

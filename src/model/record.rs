@@ -1,6 +1,9 @@
 //! A job's result, as it is written and read back. A stored format: see docs/formats.md.
 
+use std::borrow::Cow;
+
 use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -27,6 +30,13 @@ impl Ending {
     }
 }
 
+/// How a body that is not text is written.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Encoding {
+    Base64,
+}
+
 #[derive(Clone, Debug)]
 pub struct Saved {
     pub file: String,
@@ -40,6 +50,9 @@ pub struct Record {
     /// As the job gave it, with secrets hidden.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
+    /// Where a redirect led.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub final_url: Option<String>,
     pub outcome: Ending,
     /// With `--next-page`, which page this is, from 1, and whether it is the job's last.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -50,6 +63,8 @@ pub struct Record {
     pub attempts: u32,
     pub duration_ms: u64,
     pub body: Option<Box<RawValue>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<Encoding>,
     /// With `--save`, these three take the place of the body.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
@@ -91,6 +106,17 @@ impl Record {
             record.v
         );
         Ok(record)
+    }
+
+    /// The body as JSON to take fields from. One that was cut has none, since any might be cut too.
+    pub fn json(&self) -> Option<Cow<'_, str>> {
+        let body = self.body.as_deref().filter(|_| !self.truncated)?;
+        let Some(Encoding::Base64) = self.encoding else {
+            return Some(body.get().into());
+        };
+        // JSON with a stray byte in one string still has its other fields.
+        let bytes = BASE64_STANDARD.decode(json::plain_text(body)).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into_owned().into())
     }
 
     pub fn ends_its_job(&self) -> bool {

@@ -46,6 +46,29 @@ const HARMLESS_WORDS: [&str; 14] = [
     "maxtokens",
 ];
 
+/// A name that ends in one of these can mean nothing but a secret.
+const SURE_ENDINGS: [&str; 19] = [
+    "auth",
+    "authorization",
+    "cookie",
+    "password",
+    "passwd",
+    "secret",
+    "apikey",
+    "accesskey",
+    "authkey",
+    "secretkey",
+    "privatekey",
+    "subscriptionkey",
+    "accesstoken",
+    "apitoken",
+    "authtoken",
+    "privatetoken",
+    "refreshtoken",
+    "securitytoken",
+    "sessiontoken",
+];
+
 #[derive(Clone, Debug, Default)]
 pub struct Secrets {
     values: Vec<String>,
@@ -109,14 +132,14 @@ impl Secrets {
         other.values.iter().for_each(|secret| self.add(secret));
     }
 
-    /// These, and any that a job carries in its own headers and URL.
+    /// These, and any that a job carries in its own headers and URL. A row's `issueKey` is data, which a reply must keep.
     pub fn with_job(&self, job: &str) -> Cow<'_, Secrets> {
         let mut secrets = Cow::Borrowed(self);
-        // A short `key` is most often what the job looks up, and the reply would be spoilt without it.
-        let is_looked_up = |(name, value): &(String, String)| {
-            name.eq_ignore_ascii_case("key") && value.len() < LONG_ENOUGH
-        };
-        for (_, secret) in self.in_job(job).iter().filter(|found| !is_looked_up(found)) {
+        for (_, secret) in self
+            .in_job(job)
+            .iter()
+            .filter(|(name, _)| can_only_be_secret(name))
+        {
             secrets.to_mut().add(secret);
         }
         secrets
@@ -275,6 +298,14 @@ impl Secrets {
             .find(|place| place.contains(&most));
         straddling.map_or(most, |place| place.start)
     }
+}
+
+fn can_only_be_secret(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    // An `X-` header is never a row's data, if it is named as a token.
+    let is_token_header = name.starts_with("x-") && name.ends_with("token");
+    let letters = name.replace(['-', '_'], "");
+    is_token_header || SURE_ENDINGS.iter().any(|ending| letters.ends_with(ending))
 }
 
 /// Each cookie without its name, or a credential without its scheme, as in `Bearer TOKEN`.

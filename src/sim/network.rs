@@ -41,7 +41,6 @@ pub fn handler(api: Api, is_proxied: bool, clock: Clock) -> Arc<dyn Handler> {
                 .map(|(rule, action)| (rule.parse().unwrap(), action))
                 .into(),
         );
-        wire.max_body = 100;
     }
     if is_proxied {
         return Arc::new(InProcess::new(
@@ -68,6 +67,7 @@ pub fn handler(api: Api, is_proxied: bool, clock: Clock) -> Arc<dyn Handler> {
         pages,
         save: None,
         bulk,
+        is_idempotent: true,
     };
     Arc::new(Http::through(Hosts::One(pool), settings, wire, clock).unwrap())
 }

@@ -50,11 +50,6 @@ fn template(text: &str) -> Result<Template, String> {
 }
 
 impl ExportFlags {
-    /// Whether each reply is a page that its result must hold whole.
-    pub fn keeps_pages(&self) -> bool {
-        self.next_page.is_some() && self.save.is_none()
-    }
-
     /// `shows_items` if the output has a use for `--items`.
     pub fn check(&self, shows_items: bool) -> Result<()> {
         let has_pages = self.next_page.is_some();

@@ -51,9 +51,12 @@ pub struct HandlerFlags {
     /// Send a body that is an object as a form, as in a[b]=1&tags[0]=x
     #[arg(long, help_heading = "Requests")]
     form: bool,
+    /// A POST or PATCH that the API has taken may be sent again, because it only reads or the API honours Idempotency-Key
+    #[arg(long, help_heading = "Requests")]
+    idempotent: bool,
     #[command(flatten)]
     replies: ReplyFlags,
-    /// A 2xx reply with nothing there, or null, spends an attempt, and is asked again; repeatable
+    /// A 2xx reply with nothing there, or null, is not done; a read, or an --idempotent write, is asked again; repeatable
     #[arg(
         long,
         value_name = "/POINTER",
@@ -108,7 +111,7 @@ impl HandlerFlags {
         };
         // The credentials and the rules are the API's, and not the app's.
         let wire = wire::Settings {
-            max_body: self.replies.max_body(false),
+            max_body: self.replies.max_body(),
             slots: worker.slots,
             ..Default::default()
         };
@@ -155,6 +158,7 @@ impl HandlerFlags {
                         pages: self.exports.pages(),
                         save: self.exports.save(),
                         bulk: self.bulk.settings(),
+                        is_idempotent: self.idempotent,
                     };
                     let steps = [
                         ("--next-page", settings.pages.is_some()),
@@ -189,7 +193,7 @@ impl HandlerFlags {
         let mut wire = wire(&self.credentials, &self.replies, worker.slots).await?;
         wire.counts_tokens = worker.counts_tokens;
         wire.rules.required.clone_from(&self.require);
-        wire.max_body = self.replies.max_body(self.exports.keeps_pages());
+
         let headers = &mut wire.credentials.headers;
         if self.form {
             ensure!(
@@ -230,7 +234,7 @@ pub async fn wire(
         credentials: credentials.settings(&tls)?,
         tls,
         rules: replies.rules(),
-        max_body: replies.max_body(false),
+        max_body: replies.max_body(),
         slots,
         streams: false,
         counts_tokens: false,

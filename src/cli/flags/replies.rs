@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 
+use crate::engine::handler::MaxBody;
 use crate::policy::replies::rules::{Action, Rule, Rules};
 
 const LARGEST_BODY: u64 = 64 << 20;
@@ -9,7 +10,7 @@ const LARGEST_BODY: u64 = 64 << 20;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Replies")]
 pub struct ReplyFlags {
-    /// Replies that mean done; a rule is a status (404, 5xx), a body field (/error/code=17), or both (400:/error/code=17); repeatable
+    /// Replies that mean done; a rule is a status (404, 5xx), a body field (/errors, /error/code=17, /status!=ok), or both (400:/error/code=17); repeatable
     #[arg(long, value_name = "RULE", value_delimiter = ',')]
     done_on: Vec<Rule>,
     /// Replies that mean the job is dead at once; repeatable
@@ -24,7 +25,7 @@ pub struct ReplyFlags {
     /// Replies that mean the credentials are refused, as a 401 does; repeatable
     #[arg(long, value_name = "RULE", value_delimiter = ',')]
     unauthorized_on: Vec<Rule>,
-    /// A longer reply is cut here, and its result says so; a longer page makes its job dead [default: 1MiB, or 8MiB for a page]
+    /// A longer reply is cut here, and its result says so [default: one over 8MiB makes its job dead]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     max_body: Option<usize>,
 }
@@ -41,9 +42,12 @@ fn size(text: &str) -> Result<usize, &'static str> {
 }
 
 impl ReplyFlags {
-    pub fn max_body(&self, keeps_pages: bool) -> usize {
-        self.max_body
-            .unwrap_or(if keeps_pages { 8 << 20 } else { 1 << 20 })
+    pub fn max_body(&self) -> MaxBody {
+        let given = |bytes| MaxBody {
+            bytes,
+            may_cut: true,
+        };
+        self.max_body.map(given).unwrap_or_default()
     }
 
     pub fn rules(&self) -> Rules {

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use super::{Attempt, Handler, Readiness, Reply, Summary, Verdict};
 use crate::engine::connection::{Connection, Pool};
 use crate::engine::gate::Gate;
-use crate::model::fault::{Failure, Fault};
+use crate::model::fault::Failure;
 use crate::model::message::{Message, Stamp};
 use crate::model::tenant::Tenant;
 use crate::policy::failures::ticket::Role;
@@ -67,7 +67,7 @@ impl<F: Fn(&Message) -> Result<Message, String> + Send + Sync> Handler for Adapt
         for job in &mut adapted.jobs {
             match (self.adapt)(&job.message) {
                 Ok(message) => Arc::make_mut(job).message = Arc::new(message),
-                Err(cause) => return Verdict::failed(Fault::Hopeless, cause).into(),
+                Err(cause) => return Verdict::unsendable(cause).into(),
             }
         }
         self.inner.attempt(&adapted, connection).await

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Attempt, Output, Reply, Verdict};
+use super::{Attempt, MaxBody, Output, Reply, Verdict};
 use crate::engine::connection::Connection;
 use crate::engine::handler;
 use crate::model::fault::Fault;
@@ -93,7 +93,7 @@ pub enum Outcome {
 }
 
 /// Makes a user's handler, given `--max-body`.
-pub(crate) type Factory = Box<dyn FnOnce(usize) -> std::sync::Arc<dyn handler::Handler>>;
+pub(crate) type Factory = Box<dyn FnOnce(MaxBody) -> std::sync::Arc<dyn handler::Handler>>;
 
 pub(crate) fn factory(handler: impl Handler) -> Factory {
     Box::new(|max_body| std::sync::Arc::new(Embedded { handler, max_body }))
@@ -101,7 +101,7 @@ pub(crate) fn factory(handler: impl Handler) -> Factory {
 
 struct Embedded<H> {
     handler: H,
-    max_body: usize,
+    max_body: MaxBody,
 }
 
 #[async_trait]
@@ -111,10 +111,11 @@ impl<H: Handler> handler::Handler for Embedded<H> {
             |fault: Fault, cause: String| Verdict::failed(fault, excerpt(&cause, 500)).into();
         match self.handler.handle(Job(attempt)).await {
             Outcome::Done(body) => {
-                let output = Output::new(None, &body, self.max_body, &Secrets::default());
+                let output = Output::new(None, &body, self.max_body.bytes, &Secrets::default());
+                let verdict = Verdict::of_output(&output, self.max_body);
                 Reply {
                     output,
-                    ..Verdict::Done.into()
+                    ..verdict.into()
                 }
             }
             Outcome::Retry(cause) => failed(Fault::Retry, cause),

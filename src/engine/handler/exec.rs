@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process_group, wait
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
-use super::{Attempt, Handler, Held, Output, Reply, Verdict};
+use super::{Attempt, Handler, Held, MaxBody, Output, Reply, Verdict};
 use crate::engine::connection::Connection;
 use crate::engine::event::of_job;
 use crate::model::fault::Fault;
@@ -33,7 +33,7 @@ pub struct Exec {
     program: String,
     arguments: Vec<String>,
     secrets: Secrets,
-    max_body: usize,
+    max_body: MaxBody,
 }
 
 /// Ends every process that the command started, when the attempt ends in any way.
@@ -62,12 +62,18 @@ struct Stderr<'a> {
 }
 
 impl Stderr<'_> {
-    fn text(&self) -> String {
+    /// With those that the proxy has used for it.
+    fn secrets(&self) -> Secrets {
         let mut secrets = self.secrets.clone();
         self.attempt
             .proxy
             .iter()
             .for_each(|access| secrets.add_all(&access.secrets.lock()));
+        secrets
+    }
+
+    fn text(&self) -> String {
+        let secrets = self.secrets();
         let text = secrets.scrub(String::from_utf8_lossy(&self.end).into());
         if self.end.len() < STDERR_KEPT {
             return text;
@@ -96,7 +102,7 @@ impl Drop for Stderr<'_> {
 }
 
 impl Exec {
-    pub fn new(command: &str, max_body: usize, mut secrets: Secrets) -> Result<Exec> {
+    pub fn new(command: &str, max_body: MaxBody, mut secrets: Secrets) -> Result<Exec> {
         secrets.add_environment();
         let mut words = shlex::split(command)
             .context("--exec has a quote that never closes")?
@@ -182,25 +188,22 @@ impl Exec {
             drop(group);
             ended.notify_one();
         };
-        let most = self.max_body + self.secrets.overlap();
+        let most = self.max_body.bytes + self.secrets.overlap();
         tokio::select! {
             _ = async { tokio::join!(feed, wait, read_start(stdout, &mut out, most), read_end(stderr, &mut err.end)) } => {}
             () = async { ended.notified().await; tokio::time::sleep(STRAGGLERS).await } => {}
         }
         let status = status.unwrap_or_else(|| Err(io::Error::other("it has no exit status")))?;
-        let mut output = Output::new(
-            None,
-            &String::from_utf8_lossy(&out),
-            self.max_body,
-            &self.secrets,
-        );
-        output.check_decoding(str::from_utf8(&out).is_err());
+        let mut output = Output::of_bytes(None, &out, self.max_body.bytes, &err.secrets());
         output.body = output
             .body
             .map(|body| body.strip_suffix('\n').map(String::from).unwrap_or(body));
         err.has_succeeded = status.success();
         let stderr = err.text();
-        let verdict = verdict(status, output.body.as_deref(), &stderr);
+        let verdict = match verdict(status, output.body.as_deref(), &stderr) {
+            Verdict::Done => Verdict::of_output(&output, self.max_body),
+            failed => failed,
+        };
         Ok(Reply {
             output,
             ..verdict.into()

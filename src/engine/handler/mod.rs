@@ -18,13 +18,14 @@ use url::Url;
 
 pub use self::adapted::Adapted;
 pub use self::held::{Bytes, Held};
-pub use self::output::{Output, SMALL};
+pub use self::output::{MaxBody, Output, SMALL};
+
 use super::connection::{Connection, Pool};
 use super::gate::Gate;
 use crate::policy::failures::ticket::{Outcome, Role};
 
 use crate::model::cause::Cause;
-use crate::model::fault::{Failure, Fault};
+use crate::model::fault::{Failure, Fault, Reach};
 use crate::model::job::Opaque;
 use crate::model::json;
 use crate::model::message::{Message, Step};
@@ -165,6 +166,31 @@ pub enum Verdict {
 }
 
 impl Verdict {
+    /// For a job of the user's own code that has passed, with `output`.
+    pub fn of_output(output: &Output, max_body: MaxBody) -> Verdict {
+        match output.truncated && !max_body.may_cut {
+            true => Verdict::failed(
+                Fault::Rejected,
+                "its output is longer than --max-body; give a larger one",
+            )
+            .reaching(Reach::Taken),
+            false => Verdict::Done,
+        }
+    }
+
+    /// If it is a failure, says how far its request came.
+    pub fn reaching(self, reach: Reach) -> Verdict {
+        match self {
+            Verdict::Failed(failure) => Verdict::Failed(Failure { reach, ..failure }),
+            other => other,
+        }
+    }
+
+    /// No request can be made of the job.
+    pub fn unsendable(cause: String) -> Verdict {
+        Verdict::Failed(Failure::unsent(Fault::Hopeless, cause))
+    }
+
     pub fn failed(fault: Fault, cause: impl Into<Cause>) -> Verdict {
         Verdict::Failed(Failure::sent(fault, cause))
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::model::record::Saved;
@@ -10,14 +11,32 @@ use crate::model::secrets::Secrets;
 use crate::model::time::Time;
 use crate::model::tries::Try;
 
-const MANGLED: &str =
-    "the reply is not text, so its bytes were changed; to keep it as a file, give --save";
+/// From `--max-body`.
+#[derive(Clone, Copy, Debug)]
+pub struct MaxBody {
+    pub bytes: usize,
+    /// Whether a longer body is cut and done, which only a user who gave the size can have meant.
+    pub may_cut: bool,
+}
+
+impl Default for MaxBody {
+    fn default() -> MaxBody {
+        MaxBody {
+            bytes: 8 << 20,
+            may_cut: false,
+        }
+    }
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Output {
     pub status: Option<u16>,
     pub took: Duration,
     pub body: Option<String>,
+    /// Whether `body` is the Base64 of bytes that are not text.
+    pub is_base64: bool,
+    /// Set if it came through a redirect.
+    pub final_url: Option<String>,
     /// What the API calls a request that did not pass.
     pub request_id: Option<String>,
     pub truncated: bool,
@@ -46,6 +65,37 @@ impl Output {
         }
     }
 
+    /// The same for bytes that may not be text.
+    pub fn of_bytes(status: Option<u16>, bytes: &[u8], most: usize, secrets: &Secrets) -> Output {
+        // An unfinished last character may be only where the reading stopped.
+        let is_text = str::from_utf8(bytes).map_or_else(
+            |error| error.error_len().is_none() && bytes.len() > most,
+            |_| true,
+        );
+        if is_text {
+            return Output::new(status, &String::from_utf8_lossy(bytes), most, secrets);
+        }
+        let mut hidden = Vec::with_capacity(bytes.len());
+        for chunk in bytes.utf8_chunks() {
+            hidden.extend(secrets.scrub(chunk.valid().into()).as_bytes());
+            hidden.extend(chunk.invalid());
+        }
+        let truncated = bytes.len() > most;
+        let redacted = hidden != bytes;
+        // The reading may have stopped inside a secret.
+        if truncated {
+            hidden.truncate(most.min(hidden.len().saturating_sub(secrets.overlap() - 1)));
+        }
+        Output {
+            status,
+            truncated,
+            redacted,
+            is_base64: true,
+            body: Some(BASE64_STANDARD.encode(hidden)),
+            ..Output::default()
+        }
+    }
+
     /// This is what came back from a try that did not end its job.
     pub fn as_try(&self, error: &str, at: Time) -> Try {
         Try::new(
@@ -65,13 +115,6 @@ impl Output {
         }
     }
 
-    /// Says so if the text came from bytes that were not all text.
-    pub fn check_decoding(&mut self, had_errors: bool) {
-        if had_errors && self.body.as_deref().is_some_and(is_mangled) {
-            self.warning = Some(MANGLED);
-        }
-    }
-
     /// Keeps only the start, for a failure that may wait long for its ruling.
     pub fn shrink(&mut self) {
         if let Some(body) = self.body.as_mut().filter(|body| body.len() > SMALL) {
@@ -80,12 +123,6 @@ impl Output {
         }
         self.room = None;
     }
-}
-
-/// Decoding marks what it could not read. A mark at the very end may be only a character that was cut.
-fn is_mangled(text: &str) -> bool {
-    text.trim_end_matches(char::REPLACEMENT_CHARACTER)
-        .contains(char::REPLACEMENT_CHARACTER)
 }
 
 /// A reply this small never waits, and needs no counting.

@@ -209,7 +209,7 @@ impl Judging {
         let Output { took, status, .. } = reply.output;
         self.meter.emit(Event::Replied { took });
         let is_unanswered = match &reply.verdict {
-            Verdict::Failed(failure) => failure.was_sent && failure.fault.may_be_an_outage(),
+            Verdict::Failed(failure) => failure.was_sent() && failure.fault.may_be_an_outage(),
             _ => false,
         };
         if role == Role::Request && (status.is_some() || is_unanswered) {

@@ -20,7 +20,7 @@ use crate::engine::sink::Sink;
 use crate::model::error::is_transient;
 use crate::model::json;
 use crate::model::message::{Death, Stamp};
-use crate::model::record::{self, Record};
+use crate::model::record::{self, Encoding, Record};
 use crate::model::text::excerpt;
 use crate::model::time::Time;
 
@@ -229,11 +229,15 @@ fn record_of(ended: Ended, ends_job: bool, now: Time) -> Record {
         page,
         saved,
         took,
+        is_base64,
+        final_url,
         ..
     } = ended.output;
     Record {
         id: job.id,
         url: job.url,
+        final_url,
+        encoding: is_base64.then_some(Encoding::Base64),
         row: job.stamp.row,
         outcome,
         page,
@@ -242,7 +246,7 @@ fn record_of(ended: Ended, ends_job: bool, now: Time) -> Record {
         attempts: job.stamp.history.attempts,
         duration_ms: took.as_millis() as u64,
         body: body.map(|body| {
-            if truncated {
+            if truncated || is_base64 {
                 json::raw_string(&body)
             } else {
                 json::raw_or_string(&body)

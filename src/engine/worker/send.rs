@@ -15,7 +15,7 @@ use crate::engine::event::Event;
 use crate::engine::gate::Permit;
 use crate::engine::handler::{Handler, Reply, Verdict};
 use crate::engine::meter::Meter;
-use crate::model::fault::Fault;
+use crate::model::fault::{Fault, Reach};
 use crate::model::text::span;
 use crate::model::time::Time;
 use crate::policy::failures::ticket::Role;
@@ -103,6 +103,7 @@ impl Sender {
                 Ok(Err(_)) => Verdict::failed(Fault::Retry, "the handler panicked").into(),
                 Err(_) => {
                     Verdict::failed(Fault::Error, format!("timed out after {}", span(timeout)))
+                        .reaching(Reach::Lost)
                         .into()
                 }
             };

@@ -5,11 +5,11 @@ use std::io::Write;
 use anyhow::Result;
 
 use super::sheet::{Cell, Rows};
-use crate::model::record::Record;
+use crate::model::record::{Encoding, Record};
 use crate::model::text::printable;
 use crate::model::{formula, json};
 
-pub const COLUMNS: [&str; 15] = [
+pub const COLUMNS: [&str; 17] = [
     "id",
     "outcome",
     "status",
@@ -25,6 +25,8 @@ pub const COLUMNS: [&str; 15] = [
     "page",
     "tenant",
     "warning",
+    "encoding",
+    "final_url",
 ];
 
 pub struct Table<W> {
@@ -93,6 +95,8 @@ pub fn cells(record: Record) -> [String; COLUMNS.len()] {
         record.page.map(|page| page.to_string()),
         record.tenant.map(|tenant| tenant.to_string()),
         record.warning,
+        record.encoding.map(|Encoding::Base64| "base64".into()),
+        record.final_url,
     ];
     cells.map(Option::unwrap_or_default)
 }

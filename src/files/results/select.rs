@@ -89,21 +89,13 @@ impl Selection {
 
     /// The JSON that the fields are in: the reply, or each of its items.
     pub fn subjects(&self, record: &Record) -> Vec<String> {
-        // A reply that was cut is stored as a string, and its start may still have the field.
-        let text = |body: &RawValue| {
-            if record.truncated {
-                json::plain_text(body)
-            } else {
-                body.get().into()
-            }
-        };
-        let body = record.body.as_deref().map(text).unwrap_or_default();
+        let body = record.json().unwrap_or_default();
         let Some(items) = self
             .items
             .as_ref()
             .filter(|_| record.outcome == Ending::Done)
         else {
-            return vec![body];
+            return vec![body.into()];
         };
         let mut found = Vec::new();
         items.each(&body, |item| found.push(item.get().into()));
@@ -147,6 +139,7 @@ impl Selection {
             .map(object)
             .collect::<Vec<_>>()
             .join(",");
+        record.encoding = None;
         record.body = Some(RawValue::from_string(if self.has_items() {
             format!("[{objects}]")
         } else {

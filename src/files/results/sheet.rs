@@ -274,11 +274,13 @@ fn remarks(record: &Record) -> String {
             full
         }
     };
+    let is_cut = record.truncated && record.outcome == Ending::Done;
     record
         .error
         .iter()
         .map(explained)
         .chain(record.warning.clone())
+        .chain(is_cut.then(|| "the reply was cut at --max-body".into()))
         .collect::<Vec<_>>()
         .join("; ")
 }

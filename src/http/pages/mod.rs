@@ -16,7 +16,7 @@ pub use self::next::NextPage;
 use self::next::Source;
 use super::base::Base;
 use super::credentials::Keys;
-use super::wire::Exchange;
+use super::exchange::Exchange;
 use crate::engine::handler::Verdict;
 use crate::model::cause::Cause;
 use crate::model::fault::Fault;

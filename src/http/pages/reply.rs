@@ -3,7 +3,7 @@
 use serde_json::value::RawValue;
 
 use crate::engine::handler::Verdict;
-use crate::http::wire::Exchange;
+use crate::http::exchange::Exchange;
 use crate::model::fault::Fault;
 use crate::model::json;
 use crate::model::pointer::{Found, Pointer};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{CONTENT_TYPE, EXPECT, HOST};
+use http::header::{EXPECT, HOST};
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use hyper::body::Body as _;
@@ -11,6 +11,7 @@ use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 
 use super::body::Peeked;
+use crate::policy::replies::flaw::{Flaw, is_json};
 
 use super::headers::{Rewriter, remove_hop_by_hop};
 use super::jobs::Calls;
@@ -23,7 +24,8 @@ use crate::engine::handler::{Hop, Readiness, Reply, Verdict};
 use crate::engine::limiter::{Clearance, PermitRequest};
 use crate::http::base::Base;
 use crate::http::credentials::Keys;
-use crate::http::wire::{Exchange, Purpose, after_loss, ask_only_for_gzip, check_coding};
+use crate::http::exchange::{Coding, Exchange, label};
+use crate::http::wire::{Expected, after_loss, ask_only_for_gzip};
 use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::tenant::Tenant;
@@ -295,7 +297,7 @@ impl Gateway {
                 took: meter.clock.now() - sent_at,
             });
         }
-        let body = match self.peek(&head, body, &keys).await {
+        let body = match self.peek(&head, body).await {
             Ok(body) => body,
             Err(unreadable) => return unanswered(unreadable),
         };
@@ -318,21 +320,23 @@ impl Gateway {
         Ok((exchange.reply(verdict), Some(answer)))
     }
 
-    async fn peek(
-        &self,
-        head: &http::response::Parts,
-        body: Body,
-        keys: &Keys,
-    ) -> Result<Peeked, Verdict> {
+    async fn peek(&self, head: &http::response::Parts, body: Body) -> Result<Peeked, Verdict> {
         let broke = |error| Verdict::failed(Fault::Error, format!("the reply broke off: {error}"));
         let body = Peeked::read(body, self.worth_reading(head), SLOWEST_BODY)
             .await
             .map_err(broke)?;
         let rules = &self.proxy.wire.settings.rules;
-        if rules.read_body(head.status.as_u16()) && !body.start.is_empty() {
-            check_coding(&head.headers, &keys.secrets)?;
+        match Coding::of(&head.headers) {
+            Coding::Foreign(coding)
+                if rules.read_body(head.status.as_u16()) && !body.start.is_empty() =>
+            {
+                Err(Verdict::failed(
+                    Fault::Error,
+                    format!("the reply is {}", Flaw::Coding(coding)),
+                ))
+            }
+            _ => Ok(body),
         }
-        Ok(body)
     }
 
     fn pass_back(&self, call: &Call, answer: Answer, permit: Permit) -> Response<Body> {
@@ -365,17 +369,11 @@ impl Gateway {
     /// How much of a reply must be read before it is passed on. An event stream never waits.
     fn worth_reading(&self, head: &http::response::Parts) -> usize {
         let settings = &self.proxy.wire.settings;
-        let kind = head
-            .headers
-            .get(CONTENT_TYPE)
-            .and_then(|kind| kind.to_str().ok()?.parse::<mime::Mime>().ok());
-        let is_json = || {
-            kind.is_some_and(|kind| {
-                kind.subtype() == mime::JSON || kind.suffix() == Some(mime::JSON)
-            })
-        };
+        let is_json = || label(&head.headers).as_ref().is_some_and(is_json);
         match head.status {
-            status if settings.rules.read_body(status.as_u16()) && is_json() => settings.max_body,
+            status if settings.rules.read_body(status.as_u16()) && is_json() => {
+                settings.max_body.bytes
+            }
             StatusCode::TOO_MANY_REQUESTS => THROTTLE_BYTES,
             _ => 0,
         }
@@ -396,7 +394,10 @@ impl Gateway {
                 response,
                 Connection::default(),
                 &None,
-                Purpose::Result,
+                Expected {
+                    is_relayed: true,
+                    ..Expected::default()
+                },
                 &keys.secrets,
             )
         };

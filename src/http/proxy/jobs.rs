@@ -62,6 +62,13 @@ impl Calls {
     /// A job fails in its own words when a call does. The judge is told the call's.
     fn explain(self, verdict: Verdict) -> Verdict {
         match (verdict, self.last_failure) {
+            // Many scripts exit 0 whatever their calls got.
+            (Verdict::Done, Some(call)) if call.fault == Fault::Unauthorized => {
+                Verdict::Failed(Failure {
+                    cause: call.cause.reworded(|last| format!("its last call: {last}")),
+                    ..call
+                })
+            }
             (Verdict::Done, _) => Verdict::Done,
             (Verdict::Failed(Failure { fault, cause, .. }), Some(call))
                 if fault != Fault::Hopeless || self.was_turned_away =>
@@ -225,7 +232,7 @@ mod tests {
             let reply = handler.attempt(&attempt, Connection::default()).await;
             reply.output.body.unwrap()
         };
-        let plain = factory(Echo)(1000);
+        let plain = factory(Echo)(Default::default());
         assert_eq!(said(&*plain).await, r#"Some("acme") None"#);
 
         let settings = Settings {

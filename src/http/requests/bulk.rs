@@ -7,9 +7,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::engine::handler::{Output, Reply, Verdict};
-use crate::http::wire::{Exchange, Wire};
+use crate::http::exchange::Exchange;
+use crate::http::wire::{self, Wire};
 use crate::model::cause::{Cause, Kind};
-use crate::model::fault::{Failure, Fault};
+use crate::model::fault::{Failure, Fault, Reach};
 use crate::model::job::{Job, fingerprint};
 use crate::model::json;
 use crate::model::pointer::Pointer;
@@ -138,7 +139,9 @@ impl Bulk {
             .as_ref()
             .and_then(|array| json::elements(array.get()).ok());
         // A rule that only the whole reply matches is about the request, or was written for the wrong place.
-        let rules = &wire.settings.rules;
+        let wire::Settings {
+            rules, max_body, ..
+        } = &wire.settings;
         let is_ruled =
             |answer: &&RawValue| rules.decide(exchange.status, answer.get(), true).is_some();
         let answers = answers
@@ -150,10 +153,12 @@ impl Bulk {
                     let output = Output {
                         request_id: exchange.output.request_id.clone(),
                         room: exchange.output.room.clone(),
-                        ..Output::new(Some(exchange.status), text, wire.settings.max_body, secrets)
+                        ..Output::new(Some(exchange.status), text, max_body.bytes, secrets)
                     };
+                    let is_too_long = output.truncated && !max_body.may_cut;
+                    let shown = output.body.as_deref().unwrap_or_default();
                     let verdict = match found {
-                        Ok(_) => exchange.verdict_on_part(text, rules, output.body.as_deref()),
+                        Ok(_) => exchange.verdict_on_answer(text, rules, is_too_long, shown),
                         Err(why) => unsure(&why),
                     };
                     Reply {
@@ -169,7 +174,7 @@ impl Bulk {
                 )
             }
             (None, _, Verdict::Next { .. }) => {
-                unsure("the reply is a 303, which is not followed for --bulk")
+                unsure("its answer is at another URL, which is not followed for --bulk")
             }
             (None, Some(_), _) if is_taken && !exchange.is_whole => {
                 unsure("the reply is too long to read; raise --max-body, or lower --bulk")
@@ -177,7 +182,8 @@ impl Bulk {
             (None, Some(place), _) if exchange.meaning == Meaning::Done => {
                 let why = format!("{UNSURE}: the reply has no array at --bulk-reply {place}");
                 let text = with_reply(&why, exchange.output.body.as_deref().unwrap_or_default());
-                Verdict::failed(Fault::Hopeless, Cause::new(Kind::MissingAnswers, text))
+                Verdict::failed(Fault::Rejected, Cause::new(Kind::MissingAnswers, text))
+                    .reaching(Reach::Taken)
             }
             (
                 None,
@@ -198,6 +204,7 @@ impl Bulk {
             truncated: false,
             redacted: false,
             warning: None,
+            is_base64: false,
             ..std::mem::take(&mut exchange.output)
         };
         verdict
@@ -276,5 +283,5 @@ fn is_out_of_order(answers: &[&RawValue]) -> bool {
 }
 
 fn unsure(why: &str) -> Verdict {
-    Verdict::failed(Fault::Hopeless, format!("{UNSURE}: {why}"))
+    Verdict::failed(Fault::Rejected, format!("{UNSURE}: {why}")).reaching(Reach::Taken)
 }

@@ -9,39 +9,37 @@ use super::Http;
 use crate::engine::connection::Connection;
 use crate::engine::handler::{Held, Output, Verdict};
 use crate::http::credentials::Keys;
-use crate::http::pages::{Asked, link};
-use crate::http::save::{Kind, Values};
-use crate::http::wire::{Exchange, Purpose, Stream};
+use crate::http::exchange::{Exchange, Stream, label};
+use crate::http::pages::{Asked, Paging, link};
+use crate::http::save::{Kind, Saver, Values};
+use crate::http::wire::Expected;
 use crate::model::fault::Fault;
 use crate::model::job::Job;
 use crate::model::message::Stamp;
 use crate::model::secrets::Secrets;
 use crate::model::tenant::{Owner, Tenant};
+use crate::policy::replies::flaw::is_json;
 use crate::policy::replies::meaning::Meaning;
 
-const A_WEB_PAGE: &str =
-    "the reply is a web page, perhaps to sign in at; to keep such pages, end --save in .html";
+const JSON_FOR_A_FILE: &str =
+    "the reply is JSON, where --save names another kind of file; to keep it, end --save in .json";
 const UNFOLLOWED: &str = "a reply links to a next page, which is not fetched; to fetch every page, give --next-page link";
 
 impl Http {
-    pub(super) fn purpose(
+    pub(super) fn expected(
         &self,
         Held {
             id, stamp, tenant, ..
         }: &Held,
-    ) -> Purpose {
-        let values = values(id, stamp, tenant.as_ref());
-        match (&self.paging, &self.saver) {
-            _ if self
-                .bulk
-                .as_ref()
-                .is_some_and(|bulk| bulk.answers.is_some()) =>
-            {
-                Purpose::Inspection
-            }
-            (Some(paging), _) if paging.reads_body() => Purpose::Inspection,
-            (_, Some(saver)) if saver.template.kind(values) == Kind::Zipped => Purpose::Archive,
-            _ => Purpose::Result,
+    ) -> Expected {
+        let kind = |saver: &Saver| saver.template.kind(values(id, stamp, tenant.as_ref()));
+        let kind = self.saver.as_ref().map(kind);
+        let is_inspected = self.paging.as_ref().is_some_and(Paging::reads_body);
+        Expected {
+            is_inspected,
+            is_archive: kind == Some(Kind::Zipped) && !is_inspected,
+            accepts_html: kind == Some(Kind::WebPage),
+            ..Expected::default()
         }
     }
 
@@ -103,7 +101,7 @@ impl Http {
         redirect: Exchange<'_>,
         url: Url,
         owner: &Owner,
-        purpose: Purpose,
+        expected: Expected,
         secrets: &Secrets,
     ) -> Result<Exchange<'_>, Verdict> {
         let Exchange {
@@ -122,7 +120,7 @@ impl Http {
         );
         let mut exchange = self
             .wire
-            .read(response, Connection::default(), owner, purpose, secrets)
+            .read(response, Connection::default(), owner, expected, secrets)
             .await?;
         exchange.advice = advice;
         Ok(exchange)
@@ -141,10 +139,10 @@ impl Http {
             return Ok(());
         };
         let values = values(id, stamp, tenant.as_ref());
-        if exchange.is_web_page()
-            && !matches!(saver.template.kind(values), Kind::WebPage | Kind::Unnamed)
-        {
-            return Err(Verdict::failed(Fault::Error, A_WEB_PAGE));
+        let is_json = label(&exchange.headers).as_ref().is_some_and(is_json)
+            && exchange.text.trim_start().starts_with('{');
+        if is_json && saver.template.kind(values) == Kind::Binary {
+            return Err(Verdict::failed(Fault::Retry, JSON_FOR_A_FILE));
         }
         let saved = saver
             .save(values, exchange.header("content-type"), body)

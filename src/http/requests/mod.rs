@@ -14,23 +14,24 @@ use anyhow::Result;
 use async_trait::async_trait;
 use http::Method;
 use http::header::AUTHORIZATION;
-use url::Url;
+use url::{Position, Url};
 
 use self::bulk::Manifest;
 use self::exports::values;
 use self::request::url_of;
 use super::base::Base;
 use super::dial::Route;
+use super::exchange::Exchange;
 use super::operation;
 use super::pages::{self, Paging};
 use super::save::{self, Downloader, Saver};
-use super::wire::{self, Exchange, Wire};
+use super::wire::{self, Wire};
 use crate::engine::clock::Clock;
 use crate::engine::connection::{Connection, Pool};
 use crate::engine::handler::{Attempt, Handler, Held, Hop, Readiness, Reply, Summary, Verdict};
 use crate::http::hosts::Hosts;
 use crate::http::target::Target;
-use crate::model::fault::{Failure, Fault};
+use crate::model::fault::{Failure, Fault, Reach};
 use crate::model::job::{Job, Payload};
 use crate::model::message::{Message, Stamp, Step};
 use crate::model::tenant::{self, Tenant};
@@ -49,6 +50,8 @@ pub struct Settings {
     pub pages: Option<pages::Settings>,
     pub save: Option<save::Settings>,
     pub bulk: Option<Bulk>,
+    /// From `--idempotent`.
+    pub is_idempotent: bool,
 }
 
 pub struct Http {
@@ -59,6 +62,7 @@ pub struct Http {
     saver: Option<Saver>,
     downloader: Option<Downloader>,
     bulk: Option<Bulk>,
+    is_idempotent: bool,
 }
 
 impl Http {
@@ -83,6 +87,7 @@ impl Http {
             pages,
             save,
             bulk,
+            is_idempotent,
         } = settings;
         let route = match &target {
             Target::Fixed(base) => Route::to(base.url()),
@@ -110,6 +115,7 @@ impl Http {
             paging: pages.map(Paging::new),
             unfollowed_link: Once::new(),
             bulk,
+            is_idempotent,
         })
     }
 
@@ -121,19 +127,19 @@ impl Http {
             ..
         } = attempt.job();
         let hop = &attempt.hop;
-        let hopeless = |cause: String| Verdict::failed(Fault::Hopeless, cause);
+
         let (keys, connection) = self.wire.keys(tenant.as_ref(), hop, connection).await?;
         let messages = attempt.jobs.iter().map(|job| &*job.message);
-        let (job, manifest) = self.job_of(messages, stamp).map_err(hopeless)?;
+        let (job, manifest) = self.job_of(messages, stamp).map_err(Verdict::unsendable)?;
         let mut request = self
             .request(
                 &job,
                 stamp,
                 &request::key_of(attempt),
                 &keys,
-                self.purpose(attempt.job()),
+                self.expected(attempt.job()),
             )
-            .map_err(hopeless)?;
+            .map_err(Verdict::unsendable)?;
         let secrets = keys.secrets.with_job(&message.body);
         // A large body is not kept twice while its request runs.
         let job = self.paging.is_some().then_some(job);
@@ -141,7 +147,7 @@ impl Http {
             request.url.clone_from(url);
         }
         let method = request.method.clone();
-        let purpose = request.purpose;
+        let expected = request.expected;
         let url = request.url.clone();
         let has_own_key = request.headers.get(AUTHORIZATION) != keys.headers.get(AUTHORIZATION);
         keys.query.add_to(&mut request.url);
@@ -158,9 +164,14 @@ impl Http {
         {
             return Ok(exchange.reply(verdict));
         }
+        let is_redirected = hop.redirects > 0 || stamp.next.as_ref().is_some_and(|it| it.see_other);
+        let mut final_url = is_redirected.then(|| secrets.hidden_in_query(url.as_str()));
         if let Some(signed) = self.signed_url(&exchange, &method, &url, &keys) {
+            // Its query is a signature.
+            final_url = Some(signed[..Position::AfterPath].into());
             // Boxed, because every request's future would otherwise carry room for this one.
-            exchange = Box::pin(self.download(exchange, signed, tenant, purpose, &secrets)).await?;
+            exchange =
+                Box::pin(self.download(exchange, signed, tenant, expected, &secrets)).await?;
         }
         let now = self.wire.clock.now();
         let base = keys.base();
@@ -185,7 +196,7 @@ impl Http {
             step.url = url.into();
         }
         if matches!(verdict, Verdict::Done) {
-            verdict = exchange.as_answer();
+            verdict = exchange.verdict();
         }
         if let (Some(bulk), Some(manifest)) = (&self.bulk, &manifest) {
             verdict = bulk.verdict(verdict, manifest, &mut exchange, &self.wire, &secrets);
@@ -193,14 +204,16 @@ impl Http {
         if matches!(verdict, Verdict::Done) {
             verdict = self
                 .after_page(&mut exchange, job.as_ref(), &url, stamp, &keys)
-                .map_err(hopeless)?;
+                .map_err(Verdict::unsendable)?;
             if !matches!(verdict, Verdict::Failed(_))
                 && let Err(failed) = Box::pin(self.save(&mut exchange, attempt.job())).await
             {
                 exchange.output.page = None;
                 verdict = failed;
             }
+            verdict = verdict.reaching(exchange.reach);
         }
+        exchange.output.final_url = final_url.map(|url| secrets.scrub(url));
         Ok(exchange.reply(verdict))
     }
 
@@ -360,9 +373,10 @@ fn see_other(base: &Base, exchange: &Exchange, from: &Url, stamp: &Stamp, now: T
     };
     let Some(url) = base.follow(from, location) else {
         return Verdict::failed(
-            Fault::Hopeless,
+            Fault::Rejected,
             "HTTP 303: the write was taken, but its answer is outside --base-url",
-        );
+        )
+        .reaching(Reach::Taken);
     };
     Verdict::Next {
         step: Step {

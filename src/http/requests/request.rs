@@ -16,7 +16,7 @@ use crate::http::base::Base;
 use crate::http::credentials::{Keys, UNREAD_BASE};
 use crate::http::form;
 use crate::http::pages::cursor;
-use crate::http::wire::{Purpose, Request};
+use crate::http::wire::{Expected, Request};
 use crate::model::job::{Job, Payload};
 use crate::model::message::{Message, Stamp};
 use crate::model::secrets::{HIDDEN, Secrets};
@@ -29,7 +29,7 @@ impl Http {
         stamp: &Stamp,
         key: &str,
         keys: &Keys,
-        purpose: Purpose,
+        mut expected: Expected,
     ) -> Result<Request, String> {
         let mut headers = keys.headers.clone();
         headers.extend(job.headers()?);
@@ -46,10 +46,9 @@ impl Http {
                 url,
                 headers,
                 body: None,
-                purpose: if step.by_body {
-                    Purpose::Inspection
-                } else {
-                    purpose
+                expected: Expected {
+                    is_inspected: expected.is_inspected || step.by_body,
+                    ..expected
                 },
             });
         }
@@ -59,6 +58,9 @@ impl Http {
         if let Some(cursor) = cursor {
             cursor::set(cursor, job.to_mut(), &mut url)?;
         }
+        // A key of the user's own says that the API honours it.
+        let is_idempotent = self.is_idempotent || headers.contains_key("idempotency-key");
+        expected.is_final = !method.is_idempotent() && !is_idempotent;
         if !method.is_safe() {
             // With one key for all, an API would answer each page with the first.
             let page = stamp
@@ -82,7 +84,7 @@ impl Http {
             url,
             headers,
             body,
-            purpose,
+            expected,
         })
     }
 
@@ -105,7 +107,7 @@ impl Http {
             &message.stamp,
             message.stamp.idempotency_key(),
             &keys,
-            Purpose::Result,
+            Expected::default(),
         )?;
         keys.query.add_to(&mut url);
         let secrets = keys.secrets.with_job(&message.body);

@@ -25,8 +25,9 @@ enum Field {
 pub enum Kind {
     Zipped,
     WebPage,
+    /// A document or a picture, which JSON is not.
+    Binary,
     Other,
-    Unnamed,
 }
 
 /// What a job fills a template with.
@@ -119,8 +120,11 @@ impl Template {
         match Path::new(&name).extension().and_then(|it| it.to_str()) {
             Some("gz" | "tgz" | "svgz") => Kind::Zipped,
             Some("html" | "htm" | "xhtml") => Kind::WebPage,
-            Some(_) => Kind::Other,
-            None => Kind::Unnamed,
+            Some(
+                "pdf" | "zip" | "docx" | "xlsx" | "pptx" | "png" | "jpg" | "jpeg" | "gif" | "webp"
+                | "mp3" | "mp4" | "wav",
+            ) => Kind::Binary,
+            _ => Kind::Other,
         }
     }
 

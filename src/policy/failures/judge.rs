@@ -8,7 +8,7 @@ use super::halt::Halt;
 use super::scopes::{Scope, Scopes};
 use super::ticket::{Seq, Ticket};
 use crate::model::cause::{Cause, Kind};
-use crate::model::fault::{Failure, Fault};
+use crate::model::fault::{Failure, Fault, Reach};
 use crate::model::history::History;
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, secs};
@@ -253,6 +253,7 @@ impl<T> Judge<T> {
         let at_once = Blame::Job { free_strikes: 0 };
 
         match failure.fault {
+            _ if failure.reach == Reach::Taken => Some(at_once),
             // Kept until we know that it is not a typo, which would have killed the job for nothing.
             Fault::Rejected if self.alike.is_some() && !api.has_passed() => {
                 has_heard_all(&None).then_some(at_once)
@@ -263,7 +264,7 @@ impl<T> Judge<T> {
             Fault::Throttled => Some(Blame::Job {
                 free_strikes: FREE_STRIKES_FOR_THROTTLES,
             }),
-            _ if is_excused || !failure.was_sent => Some(Blame::Api),
+            _ if is_excused || !failure.was_sent() => Some(Blame::Api),
             Fault::Error => {
                 let is_settled = |owner: &Owner| {
                     scopes.of(owner).has_passed_since(ticket.sent_at) || has_heard_all(owner)
@@ -305,7 +306,7 @@ impl<T> Judge<T> {
     }
 
     fn close(&mut self, scopes: &mut Scopes, case: Case<T>, blame: Blame, now: Time) {
-        let fault = case.failure.fault;
+        let Failure { fault, reach, .. } = case.failure;
 
         let Case {
             job, mut history, ..
@@ -322,6 +323,7 @@ impl<T> Judge<T> {
                 .or(Some(now - self.failing_for(&history, now)));
         }
         let is_final = matches!(fault, Fault::Forbidden | Fault::Rejected | Fault::Hopeless)
+            || reach == Reach::Taken
             || history.attempts >= self.settings.max_attempts;
         let ruling = match (is_charged, is_final) {
             (false, _) => Ruling::Free,

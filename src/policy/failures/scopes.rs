@@ -285,7 +285,7 @@ impl Scopes {
         }
         // A tenant's key is one piece of evidence about the API, however many jobs carry it.
         let is_same_key = fault.is_denial() && self.of(&ticket.owner).breaker.trouble().is_some();
-        let is_unsent_key = fault.is_denial() && !failure.was_sent;
+        let is_unsent_key = fault.is_denial() && !failure.was_sent();
         let mark = Mark {
             fault,
             since: history.failing_since.unwrap_or(ticket.sent_at),

@@ -1,5 +1,6 @@
 //! What one reply means.
 
 pub mod advice;
+pub mod flaw;
 pub mod meaning;
 pub mod rules;

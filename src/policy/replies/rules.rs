@@ -4,11 +4,14 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 
+use super::flaw::Flaw;
+use crate::model::json;
 use crate::model::pointer::Pointer;
 
-const FORMS: &str =
-    "write a status (404, 5xx), a body field (/error/code=17) or both (400:/error/code=17)";
+const FORMS: &str = "write a status (404, 5xx), a body field (/errors, /error/code=17, /status!=ok) or both (400:/error/code=17)";
+const NEVER_MATCHES: &str = "it would never match, since a field is compared only by = or !=, and with no wildcard; write /errors for a field that holds something, or /status=4xx for a range";
 
 /// A status, a field of the JSON body, or both.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,7 +23,15 @@ pub struct Rule {
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Field {
     pointer: Pointer,
-    value: String,
+    test: Test,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Test {
+    HoldsSomething,
+    Is(String),
+    /// A reply that lacks the field does not pass it.
+    IsNot(String),
 }
 
 impl FromStr for Rule {
@@ -39,9 +50,7 @@ impl FromStr for Rule {
             statuses: status
                 .map(|status| parse_statuses(status).ok_or(FORMS))
                 .transpose()?,
-            field: field
-                .map(|field| Field::parse(field).ok_or(FORMS))
-                .transpose()?,
+            field: field.map(Field::parse).transpose()?,
         })
     }
 }
@@ -71,35 +80,53 @@ fn parse_statuses(text: &str) -> Option<RangeInclusive<u16>> {
 }
 
 impl Field {
-    fn parse(text: &str) -> Option<Field> {
-        let (pointer, value) = text
-            .trim()
-            .split_once('=')
-            .filter(|(pointer, _)| !pointer.is_empty())?;
-        Some(Field {
-            pointer: pointer.parse().ok()?,
-            value: value.trim().into(),
+    fn parse(text: &str) -> Result<Field, &'static str> {
+        let (pointer, value) = match text.split_once('=') {
+            Some((pointer, value)) => (pointer.trim(), Some(value.trim())),
+            None => (text.trim(), None),
+        };
+        let is_pattern = |value: &str| value.starts_with(['=', '*', '~']) || value.ends_with('*');
+        if pointer.contains(['<', '>']) || pointer.ends_with('~') || value.is_some_and(is_pattern) {
+            return Err(NEVER_MATCHES);
+        }
+        let (pointer, test) = match (value, pointer.strip_suffix('!')) {
+            (None, _) => (pointer, Test::HoldsSomething),
+            (Some(value), None) => (pointer, Test::Is(value.into())),
+            (Some(value), Some(pointer)) => (pointer, Test::IsNot(value.into())),
+        };
+        let pointer = pointer.parse().ok().filter(|_| pointer.starts_with('/'));
+        Ok(Field {
+            pointer: pointer.ok_or(FORMS)?,
+            test,
         })
     }
 
     /// A body that was cut is searched as far as it goes. A whole one must be JSON.
     fn is_in(&self, body: &str, is_whole: bool) -> bool {
-        holds(&self.pointer, body, is_whole, |found| self.is(found))
+        holds(&self.pointer, body, is_whole, |found| match &self.test {
+            Test::HoldsSomething => json::holds_something(found),
+            Test::Is(value) => is(found.get(), value),
+            Test::IsNot(value) => !is(found.get(), value),
+        })
     }
+}
 
-    fn is(&self, found: &str) -> bool {
-        // Parsing takes many times the memory of the text, and one this long cannot be equal.
-        if found.len() > 6 * self.value.len() + 1000 {
-            return false;
-        }
-        match serde_json::from_str(found) {
-            Ok(Value::String(text)) => text == self.value,
-            Ok(other) => {
-                serde_json::from_str::<Value>(&self.value).is_ok_and(|wanted| wanted == other)
-            }
+/// A `value` such as `4xx` stands for every status of that class.
+fn is(found: &str, value: &str) -> bool {
+    // Parsing takes many times the memory of the text, and one this long cannot be equal.
+    if found.len() > 6 * value.len() + 1000 {
+        return false;
+    }
+    let status = found.trim_matches('"').parse().ok();
+    let is_in_class = parse_statuses(value)
+        .zip(status)
+        .is_some_and(|(class, status)| class.len() > 1 && class.contains(&status));
+    is_in_class
+        || match serde_json::from_str(found) {
+            Ok(Value::String(text)) => text == value,
+            Ok(other) => serde_json::from_str::<Value>(value).is_ok_and(|wanted| wanted == other),
             Err(_) => false,
         }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -153,11 +180,13 @@ impl Rules {
     }
 
     /// The first required field that a 2xx reply does not have, or has as null.
-    pub fn lacking(&self, status: u16, body: &str, is_whole: bool) -> Option<&Pointer> {
-        let has = |pointer: &Pointer| holds(pointer, body, is_whole, |found| found != "null");
+    pub fn lacking(&self, status: u16, body: &str, is_whole: bool) -> Option<Flaw> {
+        let has = |pointer: &Pointer| holds(pointer, body, is_whole, |found| found.get() != "null");
         self.required
             .iter()
             .find(|pointer| self.requires(status) && !has(pointer))
+            .cloned()
+            .map(Flaw::Lacks)
     }
 
     pub fn requires(&self, status: u16) -> bool {
@@ -188,9 +217,14 @@ impl Rules {
 }
 
 /// Whether a value at `pointer` is wanted. Only a body that was cut short may be broken JSON.
-fn holds(pointer: &Pointer, body: &str, is_whole: bool, is_wanted: impl Fn(&str) -> bool) -> bool {
+fn holds(
+    pointer: &Pointer,
+    body: &str,
+    is_whole: bool,
+    is_wanted: impl Fn(&RawValue) -> bool,
+) -> bool {
     let mut is_found = false;
-    let is_json = pointer.each(body, |found| is_found |= is_wanted(found.get()));
+    let is_json = pointer.each(body, |found| is_found |= is_wanted(&found));
     is_found && (is_json || !is_whole)
 }
 
