@@ -43,7 +43,8 @@ pub trait Folder: Send + Sync {
         self.copy_to(key, &mut bytes).await.map(|()| bytes)
     }
 
-    async fn put_file(&self, object: &Object, file: &File) -> Result<()>;
+    /// Returns false, and writes nothing, if there is an object of that name.
+    async fn put_file(&self, object: &Object, file: &File) -> Result<bool>;
 
     /// Returns the upload's id.
     async fn begin_upload(&self, object: &Object) -> Result<String>;
@@ -56,7 +57,8 @@ pub trait Folder: Send + Sync {
         file: &File,
     ) -> Result<Part>;
 
-    async fn complete_upload(&self, object: &Object, upload: &str, parts: &[Part]) -> Result<()>;
+    /// As `put_file`.
+    async fn complete_upload(&self, object: &Object, upload: &str, parts: &[Part]) -> Result<bool>;
 
     async fn abort_upload(&self, object: &Object, upload: &str) -> Result<()>;
 }

@@ -244,7 +244,7 @@ async fn service(cloud: &Cloud) -> Result<Finding> {
 async fn results(cloud: &Cloud, out: Option<&Location>) -> Result<Finding> {
     match out {
         None => doubtful(
-            "no place is named, so `results` has nothing to read",
+            "no place is named, and `work` needs one",
             "give --out, or tag the queue with drainer:results",
         ),
         Some(Location::S3(location)) => {
@@ -254,6 +254,7 @@ async fn results(cloud: &Cloud, out: Option<&Location>) -> Result<Finding> {
                 .await?;
             Ok(Finding::Fine(format!("{location} can be listed")))
         }
+        Some(Location::Nowhere) => Ok(Finding::Fine("are not wanted".into())),
         Some(Location::Standard) => Ok(Finding::Fine("go to standard output".into())),
         Some(Location::File(path))
             if std::path::absolute(path)?

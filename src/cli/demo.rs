@@ -16,6 +16,7 @@ use super::{Exit, drain};
 use crate::engine::clock::Clock;
 use crate::files::input;
 use crate::files::state::StateFile;
+use crate::http::operation::Polling;
 use crate::http::requests::{self, Http};
 use crate::http::wire;
 use crate::model::text::{plural, shown};
@@ -81,7 +82,10 @@ impl Args {
         .load(&state, "demo")?;
         let requests = requests::Settings {
             target: api.url.parse().map_err(anyhow::Error::msg)?,
-            poll_deadline: None,
+            polling: Polling {
+                naming: Default::default(),
+                deadline: Default::default(),
+            },
             pages: None,
             save: None,
             bulk: None,

@@ -10,7 +10,7 @@ use super::layers::Typed;
 const EMBEDDED: &str = "embedded";
 
 /// Each flag on the left does nothing without one of those on the right, in any command that has one.
-const NEEDS: [(&str, &str); 23] = [
+const NEEDS: [(&str, &str); 22] = [
     (
         "method row-as-body body-template header-template",
         "url-template",
@@ -39,10 +39,12 @@ const NEEDS: [(&str, &str); 23] = [
     ("cost", "cost-quota"),
     ("cost", "base-url proxy-to"),
     ("proxy-wait", "proxy-to"),
-    ("form idempotent poll-202 next-page save bulk", "base-url"),
+    (
+        "form idempotent poll-202 poll-deadline next-page save bulk",
+        "base-url",
+    ),
     ("bulk-body bulk-reply", "bulk"),
     ("bulk-key", "bulk-reply"),
-    ("poll-deadline", "poll-202"),
     ("more-if last-if max-pages", "next-page"),
     ("download-host", "save"),
     ("table budget service dlq urgent-queue", "queue"),

@@ -34,8 +34,12 @@ fn has(list: &str, flag: &str) -> bool {
 /// `stated` has the flags whose values count in another form than they were typed in.
 pub fn sending(given: &Typed, stated: Typed) -> Sending {
     let is_paged = given.contains_key("next-page");
+    let is_off = |flag: &str| flag == "poll-202" && given[flag] == ["false"];
     let counts = |flag: &str| {
-        given.contains_key(flag) && !has(HARMLESS, flag) && (flag != "items" || is_paged)
+        given.contains_key(flag)
+            && !is_off(flag)
+            && !has(HARMLESS, flag)
+            && (flag != "items" || is_paged)
     };
     let kept = |(flag, mut values): (String, Vec<String>)| {
         values.sort();

@@ -79,7 +79,7 @@ impl Args {
             ids: &self.ids,
             is_shown: io::stdout().is_terminal(),
         };
-        let source = self.source().await?;
+        let (source, is_finished) = self.source().await?;
         if let Some(Location::File(path)) = &workbook {
             let is_input = self.place.state.as_deref().is_some_and(|state| {
                 state.canonicalize().ok() == beside(path, ".drainer").canonicalize().ok()
@@ -105,10 +105,15 @@ impl Args {
             say("some results may be missing, since what is named above could not be read");
             return Ok(Exit::Unfinished);
         }
-        Ok(Exit::Done)
+        Ok(if is_finished {
+            Exit::Done
+        } else {
+            Exit::Unfinished
+        })
     }
 
-    async fn source(&self) -> Result<Source> {
+    /// With whether the `--batch`, if there is one, is finished as far as is known.
+    async fn source(&self) -> Result<(Source, bool)> {
         if self.out.is_some() && self.place.queue.queue.is_none() {
             return self.gather(None).await;
         }
@@ -116,20 +121,21 @@ impl Args {
             Site::Cloud(cloud) => return self.gather(Some(&cloud)).await,
             Site::State(state) => state,
         };
-        if let Some(name) = self.batch.clone() {
-            let Totals { jobs, tally } = state.tally(self.batch.clone()).await?;
-            say_how_far(&Batch {
-                name,
-                sent: jobs,
-                tally,
-                span: None,
-                has_redrives: false,
-            })?;
-        }
-        Ok(Source::State(state))
+        let Some(name) = self.batch.clone() else {
+            return Ok((Source::State(state), true));
+        };
+        let Totals { jobs, tally } = state.tally(self.batch.clone()).await?;
+        let is_finished = is_finished(&Batch {
+            name,
+            sent: jobs,
+            tally,
+            span: None,
+            has_redrives: false,
+        })?;
+        Ok((Source::State(state), is_finished))
     }
 
-    async fn gather(&self, cloud: Option<&Cloud>) -> Result<Source> {
+    async fn gather(&self, cloud: Option<&Cloud>) -> Result<(Source, bool)> {
         let out = self
             .out
             .as_ref()
@@ -152,7 +158,7 @@ impl Args {
         };
         let Some((name, count)) = counted else {
             gathering.read(None).await?;
-            return Ok(Source::Gathered(gathering.into()));
+            return Ok((Source::Gathered(gathering.into()), true));
         };
         // Counts can be short after a crash, so the span is believed only if all that was counted is in it.
         let has_ended = count.jobs() > 0 && count.tally().total() >= count.jobs();
@@ -173,18 +179,19 @@ impl Args {
         } else {
             count.jobs()
         };
-        say_how_far(&Batch {
+        let is_finished = is_finished(&Batch {
             name: name.clone(),
             sent,
             tally,
             span: None,
             has_redrives: false,
         })?;
-        Ok(Source::Gathered(gathering.into()))
+        Ok((Source::Gathered(gathering.into()), is_finished))
     }
 }
 
-fn say_how_far(batch: &Batch) -> Result<()> {
+/// Says how far it has come, if it is not.
+fn is_finished(batch: &Batch) -> Result<bool> {
     batch.check_known()?;
     if batch.left() > 0 {
         let name = printable(&batch.name);
@@ -194,5 +201,5 @@ fn say_how_far(batch: &Batch) -> Result<()> {
             count(batch.sent)
         );
     }
-    Ok(())
+    Ok(batch.left() == 0)
 }

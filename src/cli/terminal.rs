@@ -120,15 +120,16 @@ pub async fn open_sink(
     role: Role,
     near: Option<&dyn Clients>,
     clock: &Clock,
-) -> anyhow::Result<Arc<dyn Sink>> {
-    Ok(match out {
+) -> anyhow::Result<Option<Arc<dyn Sink>>> {
+    Ok(Some(match out {
+        Location::Nowhere => return Ok(None),
         Location::Standard if io::stdout().is_terminal() => Arc::new(Screen),
         Location::Standard => Arc::new(FileSink::stdout(role)?),
         Location::File(path) => Arc::new(FileSink::open(path, role)?),
         Location::S3(location) => {
             Arc::new(S3Sink::open(aws::folder(location, near).await?, clock.clone()).await?)
         }
-    })
+    }))
 }
 
 /// Prints for a command whose exit code says more than its output, and must survive a reader that has left.

@@ -42,7 +42,7 @@ pub struct Args {
     dlq: DlqFlag,
     #[command(flatten)]
     urgent: UrgentFlag,
-    /// Where results go: a file, - or s3://BUCKET/PREFIX [default: the queue's drainer:results tag, or nowhere]
+    /// Where results go: a file, -, s3://BUCKET/PREFIX, or `none` if they are not wanted [default: the queue's drainer:results tag]
     #[arg(short, long, value_name = "PLACE")]
     out: Option<Location>,
     /// Also send each result to this queue, as a message
@@ -315,8 +315,11 @@ impl Args {
             );
         }
         let stored = match self.out.as_ref().or(cloud.results.as_ref()) {
-            Some(out) => Some(open_sink(out, Role::Record, Some(&*cloud.clients), clock).await?),
-            None => None,
+            Some(out) => open_sink(out, Role::Record, Some(&*cloud.clients), clock).await?,
+            None if self.results_queue.is_some() => None,
+            None => bail!(
+                "results have no place to go, and each message is deleted when its job ends\nhint: give --out FILE or --out s3://BUCKET/PREFIX, or --out none if they are not wanted"
+            ),
         };
         let Some(name) = &self.results_queue else {
             return Ok(stored);

@@ -28,6 +28,9 @@ pub struct History {
     /// Whether `fault` was part of a row of failures of the whole API.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub excused: bool,
+    /// Whether the API may have acted on a request whose answer was lost.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_lost_reply: bool,
 }
 
 impl History {

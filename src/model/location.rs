@@ -10,6 +10,8 @@ use super::text::printable;
 pub enum Location {
     /// Standard input or output, written `-`.
     Standard,
+    /// For results that are not wanted, written `none`.
+    Nowhere,
     File(PathBuf),
     S3(InBucket),
 }
@@ -30,6 +32,7 @@ impl FromStr for Location {
     fn from_str(text: &str) -> Result<Location, &'static str> {
         match text {
             "-" => Ok(Location::Standard),
+            "none" => Ok(Location::Nowhere),
             _ if text.starts_with("arn:") => {
                 Err("write a bucket as s3://BUCKET/PREFIX; for a queue, give --results-queue")
             }

@@ -1,5 +1,7 @@
 //! A job as a queue holds it: an opaque body, and the stamp that the drainer adds.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use url::Url;
@@ -208,7 +210,7 @@ impl Step {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Page {
     pub number: u32,
     /// Set if the request is the job's own, with this changed.
@@ -218,6 +220,15 @@ pub struct Page {
     /// The page before was a web page, so this one may be too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub follows_html: bool,
+    /// How many pages in a row before it had no items.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub empties: u32,
+    /// The names at the top of the earlier pages, unless they were too many to keep.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fields: Option<BTreeSet<String>>,
+    /// It is asked for just as the page before was, so each request moves the API on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_constant: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -310,7 +321,12 @@ impl Stamp {
     /// The same job with fresh attempts.
     pub fn revived(&self, with_new_key: bool) -> Stamp {
         // An operation that failed is submitted again, and a finished write or page is not.
-        let next = self.next.clone().filter(|step| !step.is_poll());
+        // A cursor that never changes cannot ask for the page that failed.
+        let is_constant = self.page().is_some_and(|page| page.is_constant);
+        let next = self
+            .next
+            .clone()
+            .filter(|step| !step.is_poll() && !is_constant);
         Stamp {
             new_key: with_new_key.then(nonce).or_else(|| self.new_key.clone()),
             history: History::default(),

@@ -40,6 +40,8 @@ pub enum Encoding {
 #[derive(Clone, Debug)]
 pub struct Saved {
     pub file: String,
+    /// Another file had its name.
+    pub is_renamed: bool,
     pub bytes: u64,
     pub sha256: String,
 }

@@ -17,6 +17,7 @@ use crate::engine::clock::Clock;
 use crate::engine::connection::{Body, Dialed, Dialer, Link, Lost, Notice, Pool, whole_body};
 use crate::engine::handler::Handler;
 use crate::http::hosts::Hosts;
+use crate::http::operation::Polling;
 use crate::http::proxy::in_process::InProcess;
 use crate::http::requests::Http;
 use crate::http::{pages, proxy, requests, wire};
@@ -63,7 +64,10 @@ pub fn handler(api: Api, is_proxied: bool, clock: Clock) -> Arc<dyn Handler> {
     });
     let settings = requests::Settings {
         target,
-        poll_deadline: None,
+        polling: Polling {
+            naming: Default::default(),
+            deadline: secs(3600),
+        },
         pages,
         save: None,
         bulk,

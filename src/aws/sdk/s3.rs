@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use aws_config::SdkConfig;
 use aws_sdk_s3::Client;
 use aws_sdk_s3::config::{Builder, RequestChecksumCalculation};
+use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::primitives::ByteStream;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart};
 use aws_smithy_types::base64;
@@ -44,6 +45,26 @@ pub struct SdkFolder {
 }
 
 impl SdkFolder {
+    /// For the reply to a write that must not replace an object.
+    fn is_new<T, E>(&self, reply: Result<T, SdkError<E>>) -> Result<bool>
+    where
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        match reply {
+            Ok(_) => Ok(true),
+            // The second means that another write to the name came at the same time.
+            Err(error)
+                if matches!(
+                    error.code(),
+                    Some("PreconditionFailed" | "ConditionalRequestConflict")
+                ) =>
+            {
+                Ok(false)
+            }
+            Err(error) => Err(failure(PUT, &self.label(), &error)),
+        }
+    }
+
     fn label(&self) -> String {
         format!("the bucket `{}`", printable(&self.location.bucket))
     }
@@ -118,7 +139,7 @@ impl Folder for SdkFolder {
         Err(Transient(format!("cannot read {label}: {cause}")).into())
     }
 
-    async fn put_file(&self, object: &Object, file: &File) -> Result<()> {
+    async fn put_file(&self, object: &Object, file: &File) -> Result<bool> {
         let ask = self
             .client
             .put_object()
@@ -128,10 +149,8 @@ impl Folder for SdkFolder {
             .set_content_type(object.content_type.clone())
             .content_md5(md5(file).await?)
             .body(body(file).await?);
-        let reply = ask.customize().config_override(for_files()).send().await;
-        reply
-            .map(drop)
-            .map_err(|error| failure(PUT, &self.label(), &error))
+        let ask = ask.if_none_match("*").customize();
+        self.is_new(ask.config_override(for_files()).send().await)
     }
 
     async fn begin_upload(&self, object: &Object) -> Result<String> {
@@ -173,7 +192,7 @@ impl Folder for SdkFolder {
         })
     }
 
-    async fn complete_upload(&self, object: &Object, upload: &str, parts: &[Part]) -> Result<()> {
+    async fn complete_upload(&self, object: &Object, upload: &str, parts: &[Part]) -> Result<bool> {
         let completed = |part: &Part| {
             CompletedPart::builder()
                 .part_number(part.number as i32)
@@ -188,10 +207,8 @@ impl Folder for SdkFolder {
             .bucket(&self.location.bucket)
             .key(self.key(&object.name));
         let ask = ask.upload_id(upload).multipart_upload(parts.build());
-        let reply = ask.customize().config_override(for_files()).send().await;
-        reply
-            .map(drop)
-            .map_err(|error| failure(PUT, &self.label(), &error))
+        let ask = ask.if_none_match("*").customize();
+        self.is_new(ask.config_override(for_files()).send().await)
     }
 
     async fn abort_upload(&self, object: &Object, upload: &str) -> Result<()> {

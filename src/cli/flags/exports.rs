@@ -15,7 +15,7 @@ pub struct ExportFlags {
     /// Fetch every page, as in link, /next or page=+1; go by `link`, the URL at /pointer, a cursor NAME=/pointer or NAME=header:X-Next, or a count NAME=+1 or NAME=+items
     #[arg(long, value_name = "HOW")]
     next_page: Option<NextPage>,
-    /// A page's array of items, or / for the whole reply; an empty one is the last page, and a sheet has a row for each item
+    /// A page's array of items, or / for the whole reply; a count ends at an empty one, and a sheet has a row for each item
     #[arg(long, value_name = "/POINTER", value_parser = items)]
     pub items: Option<Pointer>,
     /// With --next-page, stop when this field of the reply is false

@@ -17,6 +17,7 @@ use crate::engine::handler::embed::Factory;
 use crate::engine::handler::exec::Exec;
 use crate::http::base::http_url;
 use crate::http::forward::Forward;
+use crate::http::operation::{Naming, Polling};
 use crate::http::proxy::{self, Proxied};
 use crate::http::requests::Http;
 use crate::http::target::Target;
@@ -65,10 +66,10 @@ pub struct HandlerFlags {
     )]
     require: Vec<Pointer>,
 
-    /// On a 202 with a status URL, free the slot and poll until the operation ends
-    #[arg(long, help_heading = "Replies")]
-    poll_202: bool,
-    /// With --poll-202, an operation still running after this long is dead
+    /// A 202 must name an operation to poll: in its headers, or in its body, as in --poll-202='/tasks/{/taskUid}'
+    #[arg(long, value_name = "URL", num_args = 0..=1, require_equals = true, default_missing_value = "true", help_heading = "Replies")]
+    poll_202: Option<Naming>,
+    /// An operation that is still running after this long is dead
     #[arg(long, default_value = "1h", value_name = "TIME", value_parser = duration(secs(1), A_YEAR), help_heading = "Replies")]
     poll_deadline: Duration,
     #[command(flatten)]
@@ -151,10 +152,14 @@ impl HandlerFlags {
                             .map_err(anyhow::Error::msg)?
                             .fixed_text(),
                     );
-                    let poll_deadline = self.poll_202.then_some(self.poll_deadline);
+                    let naming = self.poll_202.clone().unwrap_or_default();
+                    let must_poll = !matches!(naming, Naming::Optional);
                     let settings = requests::Settings {
                         target,
-                        poll_deadline,
+                        polling: Polling {
+                            naming,
+                            deadline: self.poll_deadline,
+                        },
                         pages: self.exports.pages(),
                         save: self.exports.save(),
                         bulk: self.bulk.settings(),
@@ -163,7 +168,7 @@ impl HandlerFlags {
                     let steps = [
                         ("--next-page", settings.pages.is_some()),
                         ("--save", settings.save.is_some()),
-                        ("--poll-202", self.poll_202),
+                        ("--poll-202", must_poll),
                     ];
                     if let Some((flag, _)) = steps
                         .iter()

@@ -68,6 +68,10 @@ impl OutputFlags {
             Location::S3(_) if format != Format::Jsonl => {
                 bail!("S3 takes only JSON Lines\nhint: give --out a file, or leave --format out")
             }
+            Location::Nowhere => ensure!(
+                self.format.is_none() && self.select.is_empty(),
+                "--out none writes nothing, so --format and --select would do nothing\nhint: leave them out, or give --out a place"
+            ),
             Location::S3(_) | Location::Standard => {}
         }
         if format == Format::Jsonl && self.out.looks_like_a_sheet() {
@@ -97,10 +101,9 @@ impl OutputFlags {
         match (output.format, &self.out) {
             (Format::Jsonl, out) => {
                 let inner = open_sink(out, Role::Copy, None, clock).await?;
-                output.sink = Some(if self.select.is_empty() {
-                    inner
-                } else {
-                    Arc::new(Narrowing { selection, inner })
+                output.sink = inner.map(|inner| match self.select.is_empty() {
+                    true => inner,
+                    false => Arc::new(Narrowing { selection, inner }),
                 });
             }
             (_, Location::File(path)) => {
@@ -127,6 +130,7 @@ impl Output {
     /// Returns what has been written, and where.
     pub async fn finish(self, state: StateFile) -> Result<String> {
         let place = match &self.out {
+            Location::Nowhere => return Ok("the results are only in the state file".into()),
             Location::Standard => "standard output".into(),
             Location::File(path) => format!("`{}`", shown(path)),
             Location::S3(folder) => folder.to_string(),

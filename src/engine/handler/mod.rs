@@ -52,9 +52,13 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// It has the id that `dlq list` would find in it.
+    /// It has the id that `dlq list` would find in it, and its `meta`, or else all of itself in that place.
     pub fn of_refused(message: &Message, cause: String) -> Summary {
+        let members = json::members(&message.body).unwrap_or_default();
+        let meta = members.into_iter().find(|(name, _)| name == "meta");
+        let whole = || json::raw_or_string(&Secrets::hidden_in_job(&message.body));
         Summary {
+            meta: Some(meta.map_or_else(whole, |(_, meta)| meta.to_owned())),
             id: Opaque::read(&message.body).id,
             tenant: message.tenant.clone(),
             refusal: Some(cause),
@@ -126,6 +130,8 @@ pub struct Hop {
     pub stale_at: Option<Instant>,
     /// Its last attempt had no reply on a new connection either, so nothing is forgiven.
     pub was_lost_twice: bool,
+    /// Its file's name turned out to be another's, too late to choose a new one.
+    pub is_name_taken: bool,
 }
 
 impl Hop {

@@ -9,6 +9,7 @@ use super::Worker;
 use super::onward::Onward;
 use super::request::Request;
 use super::settings::Stop;
+use crate::model::history::History;
 use crate::model::text::{plural, span};
 use crate::model::time::{Time, secs};
 use crate::policy::failures::halt::Halt;
@@ -97,7 +98,11 @@ impl Worker {
             );
         }
 
-        for request in cut_off {
+        for mut request in cut_off {
+            request.set_history(History {
+                has_lost_reply: true,
+                ..request.history()
+            });
             self.scheduler
                 .answered(request.owner(), self.settings.grace);
             // A state file takes a job that never came back for one that may have been sent.

@@ -33,7 +33,7 @@ impl Source {
         let file = match location {
             Location::S3(object) => download(&object).await?,
             Location::Standard => io::stdin().as_fd().try_clone_to_owned()?.into(),
-            Location::File(_) => File::open(path)
+            Location::File(_) | Location::Nowhere => File::open(path)
                 .map_err(|error| anyhow!("cannot read `{}`: {error}\n{hint}", shown(path)))?,
         };
         Ok(Source {

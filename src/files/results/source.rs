@@ -90,7 +90,7 @@ impl Gathering {
                 );
                 gathering.take_lines(BufReader::new(file), &shown(path))?;
             }
-            Some(Location::Standard) | None => bail!(
+            Some(Location::Standard | Location::Nowhere) | None => bail!(
                 "nothing says where the results are\n\
                  hint: give --out with the workers' file or S3 prefix, or tag the queue with drainer:results"
             ),

@@ -33,12 +33,14 @@ fn mark_writes_in_doubt(db: &Connection) -> Result<()> {
     let mut mark = db.prepare(
         "UPDATE jobs SET stamp = json_set(stamp, '$.in_doubt', json('true')) WHERE seq = ?1",
     )?;
+    let mut lose_reply = db.prepare("UPDATE jobs SET stamp = json_set(stamp, '$.has_lost_reply', json('true')) WHERE seq = ?1 AND stamp -> '$.poll.page' NOT NULL")?;
     docs::get(db, CURSORS)?
         .parse::<Cursors>()?
         .each_held(db, |seq, body| {
             if is_opaque || !is_read(body) {
                 mark.execute([seq])?;
             }
+            lose_reply.execute([seq])?;
             Ok(())
         })?;
     db.execute("DELETE FROM docs WHERE key = ?1", [CURSORS])?;

@@ -5,7 +5,7 @@ pub mod link;
 mod next;
 mod reply;
 
-use std::sync::Once;
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use http::header::LINK;
@@ -31,9 +31,9 @@ use crate::model::time::Time;
 /// which catches a longer circle before it has gone round twice more.
 const REMEMBERED: u32 = 32;
 const LONGEST_POSITION: usize = 32 << 10;
-const IS_AN_ERROR: &str =
-    "the reply holds an error and no next page; if that is the end, give --more-if";
-const EARLY_END: &str = "a job ended at an empty page that names a next one; if such pages are not the last, give --items only to `results`";
+const MOST_EMPTY: u32 = 100;
+const SKIPPED: &str = "a reply was lost under a cursor that never changes, so a page may be missing; --redo dead or a redrive starts over";
+const A_COMPLAINT: &str = "the reply has no items and no cursor, and a field that no earlier page had; if that is the end, give --more-if or --last-if";
 const A_WEB_PAGE: &str = "the reply is a web page with no Link header, perhaps to sign in at";
 
 #[derive(Clone)]
@@ -49,7 +49,6 @@ pub struct Paging {
     settings: Settings,
     has_replied: AtomicBool,
     has_found: AtomicBool,
-    early_end: Once,
 }
 
 /// The request that a reply is for.
@@ -59,12 +58,33 @@ pub struct Asked<'a> {
     pub first_url: &'a Url,
     pub url: &'a Url,
     pub page: Option<&'a Page>,
+    /// Whether the API may have answered an earlier request for this page.
+    pub has_lost_reply: bool,
     pub keys: &'a Keys,
 }
 
 impl Asked<'_> {
     fn number(&self) -> u32 {
         self.page.map_or(1, |page| page.number)
+    }
+
+    /// Whether `lead` asks for just what this request did.
+    fn is_repeated_by(&self, lead: &Lead, base: &Base) -> bool {
+        match lead {
+            Lead::Url(url) => base.follow(self.url, url).is_some_and(|mut url| {
+                self.keys.remove_from(&mut url);
+                url == *self.url
+            }),
+            Lead::Cursor(Cursor { name, json }) => self
+                .cursor(name)
+                .is_some_and(|own| own.trim_matches('"') == json.trim_matches('"')),
+        }
+    }
+
+    /// Whether the reply has a name at its top that no earlier page had.
+    fn finds_new_field(&self, text: &str) -> bool {
+        let earlier = self.page.and_then(|page| page.fields.as_ref());
+        earlier.is_some_and(|earlier| reply::fields(text, earlier).as_ref() != Some(earlier))
     }
 
     /// The cursor that this request had, as JSON.
@@ -85,6 +105,14 @@ struct Items {
     hash: String,
 }
 
+/// What a page says of the rest.
+struct Reading {
+    lead: Option<Lead>,
+    /// From `--more-if` and `--last-if`.
+    more: Option<bool>,
+    items: Option<Items>,
+}
+
 /// What asks for the next page.
 enum Lead {
     Url(String),
@@ -97,7 +125,6 @@ impl Paging {
             settings,
             has_replied: false.into(),
             has_found: false.into(),
-            early_end: Once::new(),
         }
     }
 
@@ -154,19 +181,60 @@ impl Paging {
         if exchange.status >= 300 || exchange.status == 204 {
             return Verdict::Done;
         }
-        let (lead, items) = match self.read(exchange, asked) {
-            Ok((Some(lead), items)) => (lead, items),
-            Ok((None, _)) => return Verdict::Done,
+        let Reading { lead, more, items } = match self.read(exchange, asked) {
+            Ok(reading) => reading,
             Err(failed) => return failed,
         };
-        let (url, page) = match self.next_page(lead, items, asked, base) {
+        let is_constant = lead
+            .as_ref()
+            .is_some_and(|lead| asked.is_repeated_by(lead, base));
+        if let Some(page) = asked
+            .page
+            .filter(|page| asked.has_lost_reply && (is_constant || page.is_constant))
+        {
+            let page = Some(Box::new(Page {
+                is_constant: true,
+                ..page.clone()
+            }));
+            let step = Some(Step {
+                page,
+                ..Step::to(asked.url.clone(), now)
+            });
+            return Verdict::DeadEnd {
+                step,
+                cause: SKIPPED.into(),
+            };
+        }
+        // A count has no other end, and neither has a cursor that never changes.
+        let is_empty = items.as_ref().is_some_and(|items| items.count == 0);
+        let ends_here = is_empty && more.is_none() && (is_constant || self.settings.next.counts());
+        let Some(lead) = lead.filter(|_| !ends_here) else {
+            return Verdict::Done;
+        };
+        let hash = items.filter(|_| !is_empty).map(|items| items.hash);
+        let (url, page) = match self.next_page(lead, hash, asked, base) {
             Ok(next) => next,
             Err(cause) => return Verdict::DeadEnd { step: None, cause },
         };
+        let none = BTreeSet::new();
+        let earlier = asked.page.map_or(Some(&none), |page| page.fields.as_ref());
         let page = Page {
             follows_html: exchange.is_web_page(),
+            empties: if is_empty {
+                asked.page.map_or(0, |page| page.empties) + 1
+            } else {
+                0
+            },
+            fields: earlier.and_then(|earlier| reply::fields(&exchange.text, earlier)),
+            is_constant,
             ..page
         };
+        if page.empties >= MOST_EMPTY {
+            let cause = format!(
+                "{MOST_EMPTY} pages in a row had no items, and each named another; if an empty page is the end, give --last-if or --more-if"
+            );
+            return Verdict::DeadEnd { step: None, cause };
+        }
         let step = Step {
             page: Some(Box::new(page)),
             ..Step::to(url, now)
@@ -187,14 +255,9 @@ impl Paging {
         }
     }
 
-    /// What leads on from this page, unless it shows that it is the last, and the hash of any items.
-    fn read(
-        &self,
-        exchange: &Exchange,
-        asked: &Asked,
-    ) -> Result<(Option<Lead>, Option<String>), Verdict> {
+    fn read(&self, exchange: &Exchange, asked: &Asked) -> Result<Reading, Verdict> {
         if exchange.output.truncated && exchange.stream.is_none() {
-            return Err(hopeless(reply::TOO_LONG));
+            return Err(rejected(reply::TOO_LONG));
         }
         let Settings {
             next, items: place, ..
@@ -210,9 +273,15 @@ impl Paging {
         } else {
             self.lead(exchange, asked, count.unwrap_or(0))?
         };
-        let seems_last = more.is_none() && (lead.is_none() && count.is_none() || count == Some(0));
-        if seems_last && self.reads_body() && reply::is_error(&exchange.text) {
-            return Err(hopeless(IS_AN_ERROR));
+        let has_items = || {
+            items.as_ref().map_or_else(
+                || reply::holds_a_list(&exchange.text, json::DEEPEST),
+                |items| items.is_there,
+            )
+        };
+        let says_nothing = more.is_none() && (lead.is_none() || next.counts());
+        if says_nothing && asked.finds_new_field(&exchange.text) && !has_items() {
+            return Err(Verdict::failed(Fault::Retry, A_COMPLAINT));
         }
 
         let names_more = more == Some(true) || (lead.is_some() && !next.counts());
@@ -221,18 +290,19 @@ impl Paging {
         if let Some(place) = place.as_ref().filter(|_| lacks_items)
             && (names_more || reply::holds_items(&exchange.text, json::DEEPEST))
         {
-            return Err(hopeless(format!(
+            return Err(rejected(format!(
                 "--items {place} is not in the first page, which is not an empty one; check it against the reply"
             )));
         }
         let hash = items
+            .as_ref()
             .filter(|items| items.count > 0)
-            .map(|items| items.hash);
+            .map(|items| &items.hash);
         let mut seen = asked.page.iter().flat_map(|page| &page.seen);
         if lead.is_some()
-            && let Some((earlier, _)) = seen.find(|(_, seen)| Some(seen) == hash.as_ref())
+            && let Some((earlier, _)) = seen.find(|(_, seen)| Some(seen) == hash)
         {
-            return Err(hopeless(format!(
+            return Err(rejected(format!(
                 "page {} has the same items as page {earlier}; if that is the end, give --more-if or --last-if",
                 asked.number()
             )));
@@ -241,18 +311,11 @@ impl Paging {
             && !exchange.headers.contains_key(LINK)
             && !asked.page.is_some_and(|page| page.follows_html);
         match (lead, more) {
-            (None, Some(true)) => Err(hopeless(format!(
+            (None, Some(true)) => Err(rejected(format!(
                 "--more-if or --last-if says that a page follows, and --next-page {next} finds none"
             ))),
-            (None, _) if is_unexpected_html => Err(Verdict::failed(Fault::Error, A_WEB_PAGE)),
-            (Some(_), None) if count == Some(0) => {
-                if names_more {
-                    self.early_end.call_once(|| tracing::warn!("{EARLY_END}"));
-                }
-                Ok((None, hash))
-            }
-
-            (lead, _) => Ok((lead, hash)),
+            (None, _) if is_unexpected_html => Err(Verdict::failed(Fault::Retry, A_WEB_PAGE)),
+            (lead, more) => Ok(Reading { lead, more, items }),
         }
     }
 
@@ -280,7 +343,7 @@ impl Paging {
                     .map(|url| serde_json::from_str(url.get()));
                 return Ok(url
                     .transpose()
-                    .map_err(|_| hopeless(format!("{place} is not a URL")))?
+                    .map_err(|_| rejected(format!("{place} is not a URL")))?
                     .map(Lead::Url));
             }
             NextPage::Cursor { name, source } => (name, source),
@@ -288,7 +351,7 @@ impl Paging {
         let counted = |step: u64| {
             let sum = cursor::counted(&asked.cursor(name).unwrap_or("0".into()), step);
             sum.ok_or_else(|| {
-                hopeless(format!(
+                rejected(format!(
                     "--next-page counts `{}`, which is not a whole number",
                     printable(name)
                 ))
@@ -327,7 +390,7 @@ impl Paging {
             .filter(|items| *items != "null")
             .unwrap_or("[]");
         let elements = json::elements(array)
-            .map_err(|_| hopeless(format!("--items {place} is not an array in the reply")))?;
+            .map_err(|_| rejected(format!("--items {place} is not an array in the reply")))?;
         Ok(Items {
             is_there: found.is_some(),
             count: elements.len() as u64,
@@ -395,7 +458,7 @@ impl Paging {
                 number,
                 cursor,
                 seen,
-                follows_html: false,
+                ..Page::default()
             },
         ))
     }
@@ -420,6 +483,6 @@ impl Drop for Paging {
     }
 }
 
-fn hopeless(cause: impl Into<Cause>) -> Verdict {
-    Verdict::failed(Fault::Hopeless, cause)
+fn rejected(cause: impl Into<Cause>) -> Verdict {
+    Verdict::failed(Fault::Rejected, cause)
 }

@@ -1,5 +1,7 @@
 //! What a page's body says.
 
+use std::collections::BTreeSet;
+
 use serde_json::value::RawValue;
 
 use crate::engine::handler::Verdict;
@@ -11,6 +13,7 @@ use crate::model::pointer::{Found, Pointer};
 pub const TOO_LONG: &str =
     "the page is too long to keep whole; ask for smaller pages, or raise --max-body";
 const UNREADABLE: &str = "the reply is not JSON, so the next page cannot be found";
+const FIELD_BYTES: usize = 1 << 10;
 const NOTHING: [&str; 5] = ["null", "false", "\"\"", "[]", "{}"];
 
 /// A value that is missing must not be taken for the end, unless the whole reply was read.
@@ -21,8 +24,8 @@ pub fn find<'a>(place: &Pointer, exchange: &'a Exchange) -> Result<Option<Found<
         // A cut may have fallen inside a number.
         Some(value) if is_json || !exchange.text.ends_with(value.get()) => Ok(found),
         None if is_json && exchange.is_whole => Ok(None),
-        _ if exchange.is_whole => Err(Verdict::failed(Fault::Error, UNREADABLE)),
-        _ => Err(Verdict::failed(Fault::Hopeless, TOO_LONG)),
+        _ if exchange.is_whole => Err(Verdict::failed(Fault::Retry, UNREADABLE)),
+        _ => Err(Verdict::failed(Fault::Rejected, TOO_LONG)),
     }
 }
 
@@ -47,13 +50,24 @@ pub fn is_nothing(value: &RawValue) -> bool {
     NOTHING.contains(&value.get())
 }
 
-/// GraphQL and Slack, among others, report an error in a 200.
-pub fn is_error(json: &str) -> bool {
-    let is_set = |value: &RawValue| !is_nothing(value) && value.get() != "0";
-    json::members(json)
+/// The names at the top of a page, with those of the `earlier` pages. `None` if they would not fit in a stamp.
+pub fn fields(json: &str, earlier: &BTreeSet<String>) -> Option<BTreeSet<String>> {
+    let names = json::members(json)
         .unwrap_or_default()
-        .iter()
-        .any(|(name, value)| matches!(&**name, "error" | "errors") && is_set(value))
+        .into_iter()
+        .map(|(name, _)| name);
+    let all: BTreeSet<_> = names.chain(earlier.iter().cloned()).collect();
+    (all.iter().map(|name| name.len() + 3).sum::<usize>() <= FIELD_BYTES).then_some(all)
+}
+
+/// Whether there is an array, even an empty one, within `depth` objects.
+pub fn holds_a_list(json: &str, depth: usize) -> bool {
+    let members = json::members(json).unwrap_or_default();
+    json.trim_start().starts_with('[')
+        || (depth > 0
+            && members
+                .iter()
+                .any(|(_, value)| holds_a_list(value.get(), depth - 1)))
 }
 
 /// Whether there is an array with something in it, within `depth` objects.

@@ -7,13 +7,13 @@ use url::Url;
 
 use super::Http;
 use crate::engine::connection::Connection;
-use crate::engine::handler::{Held, Output, Verdict};
+use crate::engine::handler::{Attempt, Held, Hop, Output, Verdict};
 use crate::http::credentials::Keys;
 use crate::http::exchange::{Exchange, Stream, label};
 use crate::http::pages::{Asked, Paging, link};
 use crate::http::save::{Kind, Saver, Values};
 use crate::http::wire::Expected;
-use crate::model::fault::Fault;
+use crate::model::fault::{Fault, Reach};
 use crate::model::job::Job;
 use crate::model::message::Stamp;
 use crate::model::secrets::Secrets;
@@ -23,6 +23,9 @@ use crate::policy::replies::meaning::Meaning;
 
 const JSON_FOR_A_FILE: &str =
     "the reply is JSON, where --save names another kind of file; to keep it, end --save in .json";
+const NAME_IS_TAKEN: &str = "its file's name is taken; put {batch} in --save";
+const RENAMED: &str =
+    "another file had its name, and is left as it was; the result's `file` has the new name";
 const UNFOLLOWED: &str = "a reply links to a next page, which is not fetched; to fetch every page, give --next-page link";
 
 impl Http {
@@ -49,9 +52,10 @@ impl Http {
         exchange: &mut Exchange,
         job: Option<&Job>,
         url: &Url,
-        stamp: &Stamp,
+        attempt: &Attempt,
         keys: &Keys,
     ) -> Result<Verdict, String> {
+        let stamp = &attempt.job().stamp;
         let (Some(paging), Some(job)) = (&self.paging, job) else {
             if !self.unfollowed_link.is_completed() && link::next(&exchange.headers).is_some() {
                 self.unfollowed_link
@@ -64,6 +68,7 @@ impl Http {
             first_url: &super::url_of(job, keys.base())?,
             url,
             page: stamp.page(),
+            has_lost_reply: stamp.history.has_lost_reply || attempt.hop.stale_at.is_some(),
             keys,
         };
         let verdict = paging.after(exchange, &asked, keys.base(), self.wire.clock.now());
@@ -129,10 +134,11 @@ impl Http {
     pub(super) async fn save(
         &self,
         exchange: &mut Exchange<'_>,
-        Held {
-            id, stamp, tenant, ..
-        }: &Held,
+        attempt: &Attempt,
     ) -> Result<(), Verdict> {
+        let Held {
+            id, stamp, tenant, ..
+        } = attempt.job();
         let (Some(saver), Some(Stream { body, connection })) =
             (&self.saver, exchange.stream.take())
         else {
@@ -145,13 +151,26 @@ impl Http {
             return Err(Verdict::failed(Fault::Retry, JSON_FOR_A_FILE));
         }
         let saved = saver
-            .save(values, exchange.header("content-type"), body)
+            .save(
+                values,
+                attempt.hop.is_name_taken,
+                exchange.header("content-type"),
+                body,
+            )
             .await?;
         connection.finish().await;
+        let saved = saved.ok_or_else(|| match exchange.reach {
+            Reach::Taken => Verdict::failed(Fault::Rejected, NAME_IS_TAKEN),
+            _ => Verdict::Again(Hop {
+                is_name_taken: true,
+                ..attempt.hop.clone()
+            }),
+        })?;
         let Output { status, page, .. } = exchange.output;
         exchange.output = Output {
             status,
             page,
+            warning: saved.is_renamed.then_some(RENAMED),
             saved: Some(saved.into()),
             ..Output::default()
         };

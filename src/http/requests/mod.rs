@@ -22,7 +22,7 @@ use self::request::url_of;
 use super::base::Base;
 use super::dial::Route;
 use super::exchange::Exchange;
-use super::operation;
+use super::operation::{self, Polling};
 use super::pages::{self, Paging};
 use super::save::{self, Downloader, Saver};
 use super::wire::{self, Wire};
@@ -45,8 +45,7 @@ const MOST_REDIRECTS: u32 = 10;
 pub struct Settings {
     pub target: Target,
 
-    /// With `--poll-202`, how long an operation may take.
-    pub poll_deadline: Option<Duration>,
+    pub polling: Polling,
     pub pages: Option<pages::Settings>,
     pub save: Option<save::Settings>,
     pub bulk: Option<Bulk>,
@@ -56,7 +55,7 @@ pub struct Settings {
 
 pub struct Http {
     wire: Wire,
-    poll_deadline: Option<Duration>,
+    polling: Polling,
     paging: Option<Paging>,
     unfollowed_link: Once,
     saver: Option<Saver>,
@@ -83,7 +82,7 @@ impl Http {
     ) -> Result<Http> {
         let Settings {
             target,
-            poll_deadline,
+            polling,
             pages,
             save,
             bulk,
@@ -111,7 +110,7 @@ impl Http {
                 clock,
             )?,
             saver: save.map(|save| Saver::new(save.template)).transpose()?,
-            poll_deadline,
+            polling,
             paging: pages.map(Paging::new),
             unfollowed_link: Once::new(),
             bulk,
@@ -176,16 +175,16 @@ impl Http {
         let now = self.wire.clock.now();
         let base = keys.base();
         let poll = stamp.next.as_ref().filter(|step| step.is_poll());
-        let mut verdict = match (exchange.meaning, poll, self.poll_deadline) {
+        let mut verdict = match (exchange.meaning, poll) {
             (Meaning::Redirect, ..) if exchange.status == 303 && !method.is_safe() => {
                 see_other(base, &exchange, &url, stamp, now)
             }
             (Meaning::Redirect, ..) => self.redirect(base, &exchange, &method, &url, hop),
-            (Meaning::Done, Some(poll), deadline) if exchange.status < 300 => {
-                operation::after_poll(&exchange, poll, deadline.unwrap_or(Duration::MAX), now)
+            (Meaning::Done, Some(poll)) if exchange.status < 300 => {
+                operation::after_poll(&exchange, poll, self.polling.deadline, now)
             }
-            (Meaning::Done, None, Some(_)) if stamp.page().is_none() => {
-                operation::after_submit(&exchange, &url, base, now)
+            (Meaning::Done, None) if stamp.page().is_none() => {
+                operation::after_submit(&exchange, &self.polling.naming, &url, base, now)
             }
             _ => exchange.verdict(),
         };
@@ -203,10 +202,10 @@ impl Http {
         }
         if matches!(verdict, Verdict::Done) {
             verdict = self
-                .after_page(&mut exchange, job.as_ref(), &url, stamp, &keys)
+                .after_page(&mut exchange, job.as_ref(), &url, attempt, &keys)
                 .map_err(Verdict::unsendable)?;
             if !matches!(verdict, Verdict::Failed(_))
-                && let Err(failed) = Box::pin(self.save(&mut exchange, attempt.job())).await
+                && let Err(failed) = Box::pin(self.save(&mut exchange, attempt)).await
             {
                 exchange.output.page = None;
                 verdict = failed;

@@ -10,7 +10,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Draft, Shelf};
+use super::{Draft, Landed, Shelf};
 use crate::aws;
 use crate::aws::s3::{Folder, Object, Part};
 use crate::engine::retry::patiently;
@@ -156,21 +156,30 @@ impl Draft for BucketDraft {
         self.has_held_up
     }
 
-    async fn finish(mut self: Box<Self>) -> Result<()> {
+    async fn finish(mut self: Box<Self>, spare: &str) -> Result<Landed> {
         let Some(upload) = self.upload.clone() else {
             self.part.flush().await.context(SCRATCH)?;
             let _call = self.calls.acquire().await?;
-            return patiently(|| self.folder.put_file(&self.object, &self.part)).await;
+            if patiently(|| self.folder.put_file(&self.object, &self.part)).await? {
+                return Ok(Landed::UnderItsName);
+            }
+            // If this name is taken too, that was our own call, whose reply was lost.
+            self.object.name = spare.into();
+            patiently(|| self.folder.put_file(&self.object, &self.part)).await?;
+            return Ok(Landed::UnderTheSpare);
         };
         self.send_part().await?;
         self.sent().await?;
-        patiently(|| {
+        if !patiently(|| {
             self.folder
                 .complete_upload(&self.object, &upload, &self.parts)
         })
-        .await?;
+        .await?
+        {
+            return Ok(Landed::Nowhere);
+        }
         self.upload = None;
-        Ok(())
+        Ok(Landed::UnderItsName)
     }
 
     async fn discard(mut self: Box<Self>) {

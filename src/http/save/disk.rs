@@ -1,7 +1,7 @@
 //! Files in a folder. Each is written under a hidden name, and renamed once it is whole.
 
 use std::fs::{self, File, Permissions};
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use tempfile::TempPath;
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_blocking;
 
-use super::{Draft, Shelf};
+use super::{Draft, Landed, Shelf};
 use crate::model::text::shown;
 
 const DRAFT: &str = ".drainer-part-";
@@ -22,7 +22,8 @@ struct DiskDraft {
     file: tokio::fs::File,
     /// Removes the file when dropped.
     hidden: TempPath,
-    path: PathBuf,
+    folder: PathBuf,
+    name: String,
 }
 
 /// The lock tells a draft from what a killed process left.
@@ -50,6 +51,20 @@ fn remove_abandoned(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
+fn are_same(one: &Path, other: &Path) -> io::Result<bool> {
+    let mut one = BufReader::new(File::open(one)?);
+    let mut other = BufReader::new(File::open(other)?);
+    loop {
+        let [ours, theirs] = [one.fill_buf()?, other.fill_buf()?];
+        let length = ours.len().min(theirs.len());
+        if length == 0 || ours[..length] != theirs[..length] {
+            return Ok(ours == theirs);
+        }
+        one.consume(length);
+        other.consume(length);
+    }
+}
+
 #[async_trait]
 impl Shelf for Disk {
     async fn prepare(&self) -> Result<()> {
@@ -63,7 +78,8 @@ impl Shelf for Disk {
         Ok(Box::new(DiskDraft {
             file: file.into(),
             hidden,
-            path: self.0.join(name),
+            folder: self.0.clone(),
+            name: name.into(),
         }))
     }
 }
@@ -74,20 +90,32 @@ impl Draft for DiskDraft {
         Ok(self.file.write_all(bytes).await?)
     }
 
-    async fn finish(mut self: Box<Self>) -> Result<()> {
+    async fn finish(mut self: Box<Self>, spare: &str) -> Result<Landed> {
         self.file.flush().await?;
         self.file.sync_data().await?;
         let DiskDraft {
             file: _locked,
             hidden,
-            path,
+            folder,
+            name,
         } = *self;
+        let [path, spare] = [&name, spare].map(|name| folder.join(name));
         let publish = move || {
             let folder = path.parent().unwrap_or(Path::new("."));
             fs::create_dir_all(folder)?;
-            hidden.persist(&path)?;
+            let landed = match hidden.persist_noclobber(&path) {
+                Ok(()) => Landed::UnderItsName,
+                Err(refused) if refused.error.kind() != io::ErrorKind::AlreadyExists => {
+                    return Err(refused.error);
+                }
+                Err(refused) if are_same(&refused.path, &path)? => Landed::UnderItsName,
+                Err(refused) => refused
+                    .path
+                    .persist_noclobber(spare)
+                    .map(|()| Landed::UnderTheSpare)?,
+            };
             // The new name must outlast a power cut too.
-            File::open(folder)?.sync_all()
+            File::open(folder)?.sync_all().map(|()| landed)
         };
         Ok(spawn_blocking(publish).await??)
     }

@@ -1,4 +1,4 @@
-//! `--save`: a reply's body as a file, which appears whole or not at all.
+//! `--save`: a reply's body as a file, which appears whole or not at all, and never in place of another.
 
 mod bucket;
 mod disk;
@@ -44,10 +44,18 @@ trait Draft: Send {
         false
     }
 
-    async fn finish(self: Box<Self>) -> Result<()>;
+    /// `spare` is a name that no file has.
+    async fn finish(self: Box<Self>, spare: &str) -> Result<Landed>;
 
     /// As dropping it does, but waits until all is cleared away.
     async fn discard(self: Box<Self>) {}
+}
+
+enum Landed {
+    UnderItsName,
+    UnderTheSpare,
+    /// Its name is taken, and it cannot be given another.
+    Nowhere,
 }
 
 #[derive(Clone)]
@@ -64,13 +72,11 @@ pub struct Saver {
 impl Saver {
     pub fn new(template: Template) -> Result<Saver> {
         let folder = template.folder.as_str();
-        let shelf: Box<dyn Shelf> = match folder
-            .parse()
-            .map_err(|cause| anyhow!("--save: {cause}"))?
-        {
-            Location::S3(location) => Box::new(Bucket::new(location)),
-            Location::File(_) | Location::Standard => Box::new(Disk(Path::new(".").join(folder))),
-        };
+        let shelf: Box<dyn Shelf> =
+            match folder.parse().map_err(|cause| anyhow!("--save: {cause}"))? {
+                Location::S3(location) => Box::new(Bucket::new(location)),
+                _ => Box::new(Disk(Path::new(".").join(folder))),
+            };
         Ok(Saver { template, shelf })
     }
 
@@ -78,16 +84,20 @@ impl Saver {
         self.shelf.prepare().await
     }
 
+    /// `None` if its name is taken and it must be fetched again, with `is_name_taken`.
     pub async fn save(
         &self,
         values: Values<'_>,
+        is_name_taken: bool,
         content_type: Option<&str>,
         mut body: impl AsyncRead + Unpin,
-    ) -> Result<Saved, Verdict> {
+    ) -> Result<Option<Saved>, Verdict> {
         let name = self
             .template
             .name(values)
             .map_err(|cause| Verdict::failed(Fault::Hopeless, cause))?;
+        let spare = name::spare(&name, fastrand::u64(..));
+        let name = if is_name_taken { spare.clone() } else { name };
         let file = format!("{}{name}", self.template.folder);
         let ours = |error: anyhow::Error| {
             Verdict::Broken(format!("cannot save `{}`: {error:#}", printable(&file)))
@@ -100,12 +110,17 @@ impl Saver {
         let trouble = loop {
             let chunk = match body.read(&mut chunk).await {
                 Ok(0) => {
-                    draft.finish().await.map_err(ours)?;
-                    return Ok(Saved {
+                    let (file, is_renamed) = match draft.finish(&spare).await.map_err(ours)? {
+                        Landed::UnderItsName => (file, is_name_taken),
+                        Landed::UnderTheSpare => (format!("{}{spare}", self.template.folder), true),
+                        Landed::Nowhere => return Ok(None),
+                    };
+                    return Ok(Some(Saved {
                         file,
+                        is_renamed,
                         bytes,
                         sha256: hex(&hash.finalize()),
-                    });
+                    }));
                 }
                 Ok(count) => &chunk[..count],
                 Err(error) if draft.has_held_up() => {

@@ -188,6 +188,13 @@ fn escaped(value: &str, end: Option<u8>, longest: usize) -> String {
     text
 }
 
+/// For a file whose `name` is taken. It keeps its extension.
+pub fn spare(name: &str, luck: u64) -> String {
+    let extension = Path::new(name).extension().map_or(0, |it| it.len() + 1);
+    let (stem, extension) = name.split_at(name.len() - extension);
+    format!("{stem}~{:012x}{extension}", luck >> 16)
+}
+
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

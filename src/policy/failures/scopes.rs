@@ -10,7 +10,7 @@ use super::health::Health;
 use super::throttles::{Place, Throttles};
 use super::ticket::{Outcome, Role, Seq, Ticket};
 use crate::model::cause::Cause;
-use crate::model::fault::{Failure, Fault};
+use crate::model::fault::{Failure, Fault, Reach};
 use crate::model::history::History;
 use crate::model::tenant::{Owner, Tenant};
 use crate::model::text::with_reply;
@@ -279,6 +279,7 @@ impl Scopes {
             history.failing_since = None;
         }
         history.fail(fault, ticket.sent_at, now);
+        history.has_lost_reply |= failure.reach == Reach::Lost;
         if !fault.may_be_an_outage() {
             self.own(&ticket.owner).said = failure.cause.reworded(|text| with_reply(text, reply));
             return self.said_nothing(ticket, now);
