@@ -65,6 +65,13 @@ BUGS = [
         "promise 4",
     ),
     Bug(
+        "a streak's rejections are not kept",
+        "policy/failures/judge.rs",
+        "it.was_in_a_streak(ticket.seq)",
+        "false",
+        "promise 5",
+    ),
+    Bug(
         "every control is a retry",
         "policy/failures/breaker.rs",
         "Draw::after(earlier)",

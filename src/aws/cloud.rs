@@ -85,7 +85,10 @@ impl Cloud {
             },
             service: service.transpose().map_err(unfit("service"))?,
             results: tag("results")
-                .map(|place| place.parse().map(Location::S3))
+                .map(|place| match place.as_str() {
+                    "none" => Ok(Location::Nowhere),
+                    _ => place.parse().map(Location::S3),
+                })
                 .transpose()
                 .map_err(unfit("results"))?,
             dlq: given.dlq.or_else(|| sqs.dead_letter_arn.clone()),

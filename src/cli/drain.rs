@@ -8,10 +8,12 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::Unfinished;
 use crate::engine::meter::{Figures, Meter};
 use crate::engine::worker::{Controls, Stop};
-use crate::model::cause::Kind;
+
 use crate::model::tally::Tally;
 use crate::model::text::{count, flow, plural, printable, span};
 use crate::policy::failures::halt::Halt;
+
+const FOR_ANY_FAILURE: &str = "mend the cause and run it again, with --dry-run to see what is sent; if such replies are expected, give --dead-on with their status, or have your command exit 65";
 
 /// From now on, a first SIGTERM or Ctrl-C stops in order, and a second at once. SIGHUP stops in order.
 pub fn catch_signals() -> Result<Controls> {
@@ -74,16 +76,13 @@ pub fn fault(stop: Stop) -> Result<()> {
                 named.collect::<String>()
             )
         }
-        Stop::Halted(Halt::Typo(cause)) => {
-            let what = if cause.is(Kind::MissingField) {
-                "every reply so far lacks the field"
-            } else {
-                "every request so far failed alike"
-            };
-            let remedy = cause.remedy().unwrap_or(
- "check the URL and headers with --dry-run, and run it again; if such replies are expected, give --dead-on with their status");
-            anyhow!("{what} ({cause})\nhint: {remedy}")
-        }
+        Stop::Halted(Halt::Failing(cause)) => anyhow!(
+            "every job is failing ({cause})\nhint: {}",
+            cause.remedy().unwrap_or(FOR_ANY_FAILURE)
+        ),
+        Stop::Halted(Halt::Down(cause)) => anyhow!(
+            "every job has failed for --max-outage ({cause})\nhint: run it again when the API is back, or with a longer --max-outage"
+        ),
     };
     Err(error.context(Unfinished))
 }

@@ -108,7 +108,7 @@ enum Command {
     Enqueue(enqueue::Args),
     /// Drain an SQS queue until stopped; the container's command
     #[command(
-        after_help = "Example:\n  drainer work --queue crm-sync --base-url https://api.example.com --rate 10/s --table limits"
+        after_help = "Example:\n  drainer work --queue crm-sync --base-url https://api.example.com --rate 10/s --table limits --out s3://my-results/crm"
     )]
     Work(Box<work::Args>),
     /// Hold the limit for an app's own calls, alone or beside a fleet

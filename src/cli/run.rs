@@ -89,8 +89,6 @@ impl Args {
             .settings(self.handler.runs_commands(), limits.max_in_flight)?;
         let settings = worker::Settings {
             bulk: self.handler.bulk.most_jobs(),
-            // Jobs that have died before are expected to fail alike.
-            watch_for_typo: self.redo != Some(Redo::Dead),
             ..settings
         };
         self.handler

@@ -87,9 +87,11 @@ pub fn start_logging(level: Level) {
         Level::Info => LevelFilter::INFO,
         Level::Debug => LevelFilter::DEBUG,
     };
-    // The SDK and the HTTP client stay silent, since their logs hold headers and URLs.
-    let libraries = ["aws", "hyper", "h2", "reqwest", "rustls", "tracing"]
-        .map(|prefix| (prefix, LevelFilter::OFF));
+    // Libraries stay silent. The logs of the SDK and the HTTP client hold headers and URLs.
+    let libraries = [
+        "aws", "hyper", "h2", "reqwest", "rusqlite", "rustls", "tracing",
+    ]
+    .map(|prefix| (prefix, LevelFilter::OFF));
     let logs = tracing_subscriber::registry()
         .with(Targets::new().with_default(level).with_targets(libraries));
     let format = tracing_subscriber::fmt::layer()

@@ -21,6 +21,7 @@ use crate::engine::fleet::status::{Batch, Observation, Status};
 use crate::files::results::Gathering;
 use crate::model::error::{Unfinished, is_transient};
 use crate::model::json;
+use crate::model::location::Location;
 use crate::model::text::{count, plural, span};
 use crate::model::time::{Time, secs};
 use crate::policy::batch::{Evidence, Standing};
@@ -318,7 +319,7 @@ impl Goal {
             has_redrives: batch.has_redrives,
         };
         if let (Site::Cloud(cloud), None) = (site, &self.results)
-            && cloud.results.is_some()
+            && !matches!(cloud.results, None | Some(Location::Nowhere))
         {
             self.results = Some(
                 Gathering::open(

@@ -42,7 +42,7 @@ pub enum Blocker {
 impl From<Trouble> for Blocker {
     fn from(trouble: Trouble) -> Blocker {
         match trouble {
-            Trouble::Down => Blocker::Outage,
+            Trouble::Down | Trouble::Rejections => Blocker::Outage,
             Trouble::Credentials => Blocker::Credentials,
         }
     }
@@ -108,6 +108,8 @@ pub struct Figures {
     pub gauges: Gauges,
     /// The id of the job that has been running longest.
     pub oldest_job: Option<String>,
+    /// In an outage, the latest failure.
+    pub failure: Option<String>,
     /// Set once a job has had a tenant.
     pub tenants: Option<Standings>,
     /// Known beforehand for a file: the tenant that will end last, and when at the earliest.

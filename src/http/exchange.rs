@@ -29,6 +29,7 @@ pub struct Exchange<'a> {
     pub advice: Advice,
     /// By its status and the rules.
     pub meaning: Meaning,
+    pub is_ruled: bool,
     /// Why it is no success, though its meaning is.
     pub flaw: Option<Flaw>,
     /// Often more than the output holds, and with its secrets.

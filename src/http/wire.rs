@@ -327,10 +327,7 @@ impl Wire {
                 .find_map(|name| head.headers.get(*name)?.to_str().ok());
             output.request_id = id.map(|id| secrets.scrub(id.into()));
         }
-        output.room = self
-            .room
-            .keep(output.body.as_ref().map_or(0, String::len))
-            .await;
+        output.room = self.room.keep(output.size()).await;
         let refusal = match meaning {
             Meaning::Throttled(_) => secrets.scrub(text[..secrets.safe_cut(&text, 1000)].into()),
             _ => String::new(),
@@ -340,6 +337,7 @@ impl Wire {
             headers: head.headers,
             advice,
             meaning,
+            is_ruled: action.is_some(),
             flaw,
             text,
             is_whole,

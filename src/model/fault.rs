@@ -32,6 +32,11 @@ impl Fault {
         matches!(self, Fault::Unauthorized | Fault::Forbidden)
     }
 
+    /// Whether the API or the user's code answered, and said no. Waiting seldom mends that.
+    pub fn is_rejection(self) -> bool {
+        matches!(self, Fault::Rejected | Fault::Retry)
+    }
+
     pub fn may_be_an_outage(self) -> bool {
         matches!(
             self,

@@ -19,6 +19,9 @@ pub struct History {
     /// When its present throttles began. Any other reply clears it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub throttled_at: Option<Time>,
+    /// When the wait that its last throttle named is over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub throttled_until: Option<Time>,
     /// How it last failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fault: Option<Fault>,
@@ -42,6 +45,19 @@ impl History {
             self.excused = false;
         }
         self.failing_since.get_or_insert(sent_at);
+    }
+
+    /// For a dead job that goes again. If it is rejected as before, that is no sign of an outage.
+    pub fn revived(&self) -> History {
+        match self.fault {
+            Some(fault) if fault.is_rejection() && self.strikes > 0 => History {
+                fault: self.fault,
+                failing_since: self.failing_since,
+                strikes: 1,
+                ..History::default()
+            },
+            _ => History::default(),
+        }
     }
 
     pub fn fail(&mut self, fault: Fault, sent_at: Time, now: Time) {

@@ -329,7 +329,7 @@ impl Stamp {
             .filter(|step| !step.is_poll() && !is_constant);
         Stamp {
             new_key: with_new_key.then(nonce).or_else(|| self.new_key.clone()),
-            history: History::default(),
+            history: self.history.revived(),
             deferrals: 0,
             tries: Tries::default(),
             under: self.under.clone().filter(|_| next.is_some()),

@@ -275,6 +275,8 @@ mod tests {
         };
         for content in [
             r#" {"label": 7} "#,
+            r#"{"label": 6} No: {"label": 7, "why": "}"} [so]"#,
+            r#"{"label": 7, "text": "<think>"}"#,
             "```json\n{\"label\": 7}\n```",
             "Here:\n```\n{\"label\": 7, \"why\": \"```\"}\n```\nBye",
         ] {
@@ -283,7 +285,9 @@ mod tests {
         for content in [
             "I cannot help.",
             r#"{"label": 7, "wh"#,
-            "```json\n{\"label\": 7}",
+            "{\"label\": 7} or {\"label\": 8",
+            "<think>{\"label\": 7}",
+            "{oops: {\"label\": 7}}",
         ] {
             assert_eq!(label(content), None, "{content}");
         }

@@ -55,6 +55,8 @@ enum Trouble {
     Block,
     /// Two rows, and the very last, get 403.
     Forbidden,
+    /// Four rows in five get 404.
+    Missing,
     /// One row always gets 429.
     Hot,
     /// For eight seconds this share of all requests gets this status.
@@ -77,6 +79,8 @@ pub async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
         Trouble::Block,
         Trouble::Forbidden,
         Trouble::Hot,
+        Trouble::Missing,
+        Trouble::Spell(404, 1.0),
         Trouble::Spell(status, 1.0),
         Trouble::Spell(502, 0.8),
         Trouble::Spell(429, 1.0),
@@ -99,7 +103,11 @@ pub async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
     plant(&mut fleet);
 
     let first_bad = fastrand::usize(20..70);
+    let is_missing: Vec<_> = (0..JOBS)
+        .map(|job| job > 0 && fastrand::u8(..5) > 0)
+        .collect();
     let refusal = |job: usize| match trouble {
+        Trouble::Missing => is_missing[job].then_some(404),
         Trouble::Block => (first_bad..first_bad + 60).contains(&job).then_some(500),
         Trouble::Forbidden => [first_bad, first_bad + 1, JOBS - 1]
             .contains(&job)

@@ -100,7 +100,7 @@ impl Fleet {
                 max_outage: secs(3600),
                 grace: secs(110),
                 until_empty: false,
-                watch_for_typo: false,
+
                 expects_costs: false,
                 expects_tenants: false,
             },
@@ -286,7 +286,7 @@ impl Fleet {
             sharing: Sharing::Local(Arc::new(state)),
             settings: worker::Settings {
                 until_empty: true,
-                watch_for_typo: true,
+
                 ..self.settings
             },
             ..self.blueprint(Meter::new(clock), Controls::default())

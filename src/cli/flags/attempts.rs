@@ -68,7 +68,7 @@ impl AttemptFlags {
             max_outage: self.max_outage,
             grace: self.grace,
             until_empty: false,
-            watch_for_typo: false,
+
             expects_costs: false,
             expects_tenants: false,
         })

@@ -51,6 +51,9 @@ pub struct Report {
     pub mean_seconds: Option<f64>,
     #[serde(rename = "hold")]
     pub blocker: Option<Blocker>,
+    /// In an outage, the latest failure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub doubt_ends: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -99,6 +102,7 @@ impl Report {
             ceiling: gauges.ceiling,
             mean_seconds: mean.map(|mean| mean.as_millis() as f64 / 1000.0),
             blocker: gauges.blocker,
+            failure: figures.failure.clone(),
             doubt_ends: gauges.doubt_ends,
             quota_returns: gauges.quota_returns,
             is_paced: gauges.is_paced,

@@ -107,6 +107,10 @@ impl Output {
         )
     }
 
+    pub fn size(&self) -> usize {
+        self.body.as_ref().map_or(0, String::len)
+    }
+
     pub fn hide(&mut self, secrets: &Secrets) {
         if let Some(body) = &mut self.body {
             let hidden = secrets.scrub(body.clone());

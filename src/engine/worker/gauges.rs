@@ -48,6 +48,7 @@ impl Worker {
             has_caught_up: self.receiver.has_caught_up,
         });
 
+        self.meter.figures().failure = outage.map(|_| excerpt(&scopes.api().said.text, 100));
         let oldest = self.sender.oldest_id();
         if self.meter.figures().oldest_job.as_deref() != oldest {
             self.meter.figures().oldest_job = oldest.map(String::from);

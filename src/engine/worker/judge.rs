@@ -15,7 +15,7 @@ use crate::engine::gate::Gate;
 use crate::engine::handler::{Hop, Output, Reply, Verdict};
 use crate::engine::meter::Meter;
 use crate::model::cause::Cause;
-use crate::model::fault::{Failure, Fault};
+use crate::model::fault::{Failure, Fault, Reach};
 use crate::model::history::History;
 use crate::model::message::Step;
 use crate::model::tenant::Owner;
@@ -24,7 +24,7 @@ use crate::model::time::{Time, ms, secs};
 use crate::model::tries::Tries;
 use crate::policy::failures::backoff::Backoff;
 use crate::policy::failures::breaker::Trouble;
-use crate::policy::failures::judge::{self, Judge, Pending, Ruled, Ruling};
+use crate::policy::failures::judge::{Judge, Pending, Ruled, Ruling};
 use crate::policy::failures::ticket::{Outcome, Role, Ticket};
 
 /// A failure that was not the job's own says nothing against trying it soon.
@@ -32,6 +32,8 @@ const LONGEST_FREE_WAIT: Duration = secs(20);
 /// How long a job fails without charge before the user is told what would end that, and how often.
 const EXPLAINS_AFTER: Duration = secs(20);
 const EXPLAINS_EVERY: Duration = secs(300);
+/// Past this, a failure that awaits its ruling keeps only the start of its reply.
+const MOST_UNRULED_BYTES: usize = 16 << 20;
 const REVIEWS_APART: Duration = ms(20);
 
 /// A request whose failure awaits a ruling.
@@ -48,6 +50,8 @@ pub struct Judging {
     judge: Judge<Failed>,
     /// The jobs of the requests that the judge has.
     unruled: usize,
+    /// The size of their replies.
+    unruled_bytes: usize,
     meter: Meter,
     backoff: Backoff,
     max_outage: Duration,
@@ -61,19 +65,14 @@ impl Judging {
         let Settings {
             max_attempts,
             max_outage,
-            watch_for_typo,
             backoff,
             ..
         } = *settings;
-        let settings = judge::Settings {
-            max_attempts,
-
-            watch_for_typo,
-        };
         Judging {
-            judge: Judge::new(settings, parts.meter.clock.now()),
+            judge: Judge::new(max_attempts, parts.meter.clock.now()),
             gate: parts.gate.clone(),
             unruled: 0,
+            unruled_bytes: 0,
             meter: parts.meter.clone(),
             backoff,
             max_outage,
@@ -81,10 +80,6 @@ impl Judging {
             reviewed_at: Time(0),
             onward: VecDeque::new(),
         }
-    }
-
-    pub fn judge(&self) -> &Judge<Failed> {
-        &self.judge
     }
 
     pub fn jobs(&self) -> usize {
@@ -245,6 +240,7 @@ impl Judging {
                         output,
                     };
                     self.unruled += 1;
+                    self.unruled_bytes += failed.output.size();
                     self.judge.failed_alone(
                         &mut self.gate.scopes(),
                         ticket.clone(),
@@ -290,9 +286,16 @@ impl Judging {
                 && (hop.stale_at.is_some() || hop.was_lost_twice),
             ..Hop::default()
         };
-        if request.size() > 1 || !matches!(failure.fault, Fault::Rejected | Fault::Hopeless) {
+        let may_be_last = matches!(failure.fault, Fault::Rejected | Fault::Hopeless)
+            || failure.reach == Reach::Taken;
+        if request.size() > 1 || !may_be_last || self.unruled_bytes > MOST_UNRULED_BYTES {
             output.shrink();
         }
+        // A reply that waits for its ruling must not hold up those that would settle it.
+        if failure.fault == Fault::Rejected && failure.reach != Reach::Taken {
+            output.room = None;
+        }
+        self.unruled_bytes += output.size();
         let scopes = &mut self.gate.scopes();
         let is_shared_key = (request.owner().is_none() && failure.fault == Fault::Unauthorized)
             || scopes.api().trouble() == Some(Trouble::Credentials);
@@ -340,7 +343,8 @@ impl Judging {
     pub fn review(&mut self, pending: impl Fn(&Owner) -> Pending, now: Time) -> Time {
         if self.judge.cases() > 0 && now - self.reviewed_at >= REVIEWS_APART {
             self.reviewed_at = now;
-            self.judge.review(&mut self.gate.scopes(), pending, now);
+            self.gate
+                .tell(&None, |scopes, _| self.judge.review(scopes, pending, now));
         }
         if self.judge.cases() > 0 {
             now + 5 * REVIEWS_APART
@@ -378,6 +382,7 @@ impl Judging {
             output,
         } = failed;
         self.unruled -= request.size();
+        self.unruled_bytes -= output.size();
         request.set_history(history);
         let denial = self.gate.scopes().death_by_denial(request.owner(), now);
         if denial.is_some() || ruling == Ruling::Dead {

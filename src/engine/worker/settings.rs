@@ -27,7 +27,7 @@ pub struct Settings {
     pub grace: Duration,
     /// Whether to end when the queue is empty, or when what is left cannot succeed.
     pub until_empty: bool,
-    pub watch_for_typo: bool,
+
     /// Whether to warn if the first job has no cost.
     pub expects_costs: bool,
     /// Whether to warn if the first job has no tenant.

@@ -56,7 +56,7 @@ impl Worker {
                     Some(Halt::Tenants(tenants))
                 }
             }
-            None => self.judging.judge().halt_all(&scopes),
+            None => scopes.halt_all(),
         };
         halt.map(Stop::Halted)
     }

@@ -32,6 +32,8 @@ pub struct TenantQueue {
     pub asked: usize,
     pub open: usize,
     pub mean_duration: Option<Duration>,
+    /// Whether its tenant is in an outage.
+    pub is_probing: bool,
     pub holdup: Option<Holdup>,
     /// Why it has no key to send with.
     pub keyless: Option<Failure>,

@@ -279,7 +279,15 @@ impl Paging {
                 |items| items.is_there,
             )
         };
-        let says_nothing = more.is_none() && (lead.is_none() || next.counts());
+        let has_cursor = match next {
+            NextPage::Url(place)
+            | NextPage::Cursor {
+                source: Source::Reply(place),
+                ..
+            } => lead.is_some() || place.first(&exchange.text).is_some(),
+            _ => lead.is_some() && !next.counts(),
+        };
+        let says_nothing = more.is_none() && !has_cursor;
         if says_nothing && asked.finds_new_field(&exchange.text) && !has_items() {
             return Err(Verdict::failed(Fault::Retry, A_COMPLAINT));
         }

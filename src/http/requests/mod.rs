@@ -22,7 +22,7 @@ use self::request::url_of;
 use super::base::Base;
 use super::dial::Route;
 use super::exchange::Exchange;
-use super::operation::{self, Polling};
+use super::operation::{self, Naming, Polling};
 use super::pages::{self, Paging};
 use super::save::{self, Downloader, Saver};
 use super::wire::{self, Wire};
@@ -183,7 +183,7 @@ impl Http {
             (Meaning::Done, Some(poll)) if exchange.status < 300 => {
                 operation::after_poll(&exchange, poll, self.polling.deadline, now)
             }
-            (Meaning::Done, None) if stamp.page().is_none() => {
+            (Meaning::Done, None) if stamp.page().is_none() && self.polls(&exchange) => {
                 operation::after_submit(&exchange, &self.polling.naming, &url, base, now)
             }
             _ => exchange.verdict(),
@@ -214,6 +214,11 @@ impl Http {
         }
         exchange.output.final_url = final_url.map(|url| secrets.scrub(url));
         Ok(exchange.reply(verdict))
+    }
+
+    /// A rule that takes a 202 as done comes first, unless the user has asked for polls too.
+    fn polls(&self, exchange: &Exchange) -> bool {
+        !exchange.is_ruled || !matches!(self.polling.naming, Naming::Optional)
     }
 
     /// A job that an earlier run left partway through its steps finishes them alone.

@@ -16,7 +16,7 @@ pub enum Draw {
 
 impl Draw {
     /// For the control or probe that follows `earlier` others.
-    pub fn after(earlier: u32) -> Draw {
+    pub fn after(earlier: usize) -> Draw {
         match earlier % 6 {
             0 => Draw::Last,
             5 => Draw::Retry,

@@ -1,16 +1,28 @@
 //! When there is no use in going on.
 
+use std::time::Duration;
+
+use super::breaker::Trouble;
 use super::scopes::Scopes;
-use crate::model::cause::Cause;
+use crate::model::cause::{Cause, Kind};
 use crate::model::tenant::{Owner, Tenant};
 use crate::model::time::{Time, secs};
+
+/// How long an outage lasts before a batch stops: if nothing has ever passed, and if it is one of rejections.
+const WITH_NO_SUCCESS: Duration = secs(10);
+const WITH_REJECTIONS: Duration = secs(45);
+/// The first of those, for jobs that are too few to make a streak.
+const WITH_NO_STREAK: Duration = secs(30);
 
 /// A reason to stop a batch that cannot succeed as it is set up, with what the API said.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Halt {
     Credentials(Cause),
     Throttled(Cause),
-    Typo(Cause),
+    /// In a way that waiting will not mend.
+    Failing(Cause),
+    /// For `max_outage`.
+    Down(Cause),
     /// Only these tenants' jobs are left.
     Tenants(Vec<(Tenant, Cause)>),
 }
@@ -28,13 +40,41 @@ impl Scopes {
     /// Why nothing of `owner` is worth waiting for.
     pub fn halt(&self, owner: &Owner) -> Option<Halt> {
         let scope = self.of(owner);
-        match () {
-            () if !self.settings.is_awaited => None,
-            () if scope.is_key_refused() => Some(Halt::Credentials(scope.said.clone())),
-            () if scope.throttles.have_lasted(self.settings.max_outage) => {
-                Some(Halt::Throttled(scope.said.clone()))
+        let breaker = &scope.breaker;
+        let outage = breaker.outage().filter(|_| !breaker.has_no_untried_job());
+        let has_lasted =
+            |time: Duration| outage.is_some_and(|it| breaker.failed_at - it.since >= time);
+        let halt = match breaker.trouble() {
+            _ if !self.settings.is_awaited => return None,
+            _ if scope.is_key_refused() => Halt::Credentials,
+            _ if scope.throttles.have_lasted(self.settings.max_outage) => Halt::Throttled,
+            Some(Trouble::Credentials) => return None,
+            _ if !self.api().has_passed() && has_lasted(WITH_NO_SUCCESS) => Halt::Failing,
+            Some(Trouble::Rejections) if has_lasted(WITH_REJECTIONS) => Halt::Failing,
+            _ if has_lasted(self.settings.max_outage) => Halt::Down,
+            _ => return None,
+        };
+        Some(halt(scope.said.clone()))
+    }
+
+    /// Why the whole batch should stop at once. A few refused jobs stop it only once they are all that is left.
+    pub fn halt_all(&self) -> Option<Halt> {
+        let api = self.api();
+        let is_set_up_wrong = || match api.said.kind {
+            Some(Kind::MissingAnswers) => true,
+            // One tenant's host says nothing of the others'.
+            Some(Kind::Connection(_)) if !api.has_tenants => true,
+            _ => {
+                api.breaker.trouble() == Some(Trouble::Down)
+                    && api.breaker.has_failed_for() >= WITH_NO_STREAK
             }
-            () => None,
+        };
+        match self.halt(&None) {
+            Some(Halt::Credentials(_)) if api.breaker.outage().is_none() => None,
+            None if self.settings.is_awaited && !api.has_passed() && is_set_up_wrong() => {
+                Some(Halt::Failing(api.said.clone()))
+            }
+            halt => halt,
         }
     }
 

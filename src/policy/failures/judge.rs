@@ -3,16 +3,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::breaker::Trouble;
-use super::halt::Halt;
+use super::breaker::{STREAK, Trouble};
+
 use super::scopes::{Scope, Scopes};
 use super::ticket::{Seq, Ticket};
-use crate::model::cause::{Cause, Kind};
+
 use crate::model::fault::{Failure, Fault, Reach};
 use crate::model::history::History;
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, secs};
-use crate::policy::failures::breaker::STREAK;
 
 /// How long a failure stays parked for each [`Pending`].
 const WAIT_FOR_REPLY: Duration = secs(30);
@@ -25,15 +24,8 @@ const FREE_STRIKES_FOR_THROTTLES: u32 = 2;
 const LASTING_403: Duration = secs(8);
 /// While other jobs begin to get 403s, or get past them, it takes this long.
 const PASSING_403: Duration = secs(30);
-/// A run stops if this many first requests, or retries for this long, all fail alike.
-const ALIKE_REQUESTS: u64 = 20;
-const ALIKE_FOR: Duration = secs(30);
-
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    pub max_attempts: u32,
-    pub watch_for_typo: bool,
-}
+/// A streak that has had no job to probe with for this long may have ended unseen.
+const STALE_AFTER: Duration = secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ruling {
@@ -88,32 +80,21 @@ struct Case<T> {
     history: History,
 }
 
-/// The start of a run in which every request has failed in the same way.
-#[derive(Default)]
-struct Alike {
-    cause: Option<Cause>,
-    said: Cause,
-    /// How many first tries have failed.
-    failed: u64,
-    /// It has lasted, or is of a kind that no retry mends.
-    is_sure: bool,
-}
-
 /// Parks a failed job of type `T` while later replies may show that its failure was part of a streak.
 pub struct Judge<T> {
-    settings: Settings,
-    alike: Option<Alike>,
+    max_attempts: u32,
     began: Time,
+    /// When a parked job was last let go as a probe.
+    released_at: Time,
     parked: BTreeMap<Seq, Case<T>>,
     rulings: VecDeque<Ruled<T>>,
 }
 
 impl<T> Judge<T> {
-    pub fn new(settings: Settings, now: Time) -> Judge<T> {
+    pub fn new(max_attempts: u32, now: Time) -> Judge<T> {
         Judge {
-            settings,
-
-            alike: settings.watch_for_typo.then(Alike::default),
+            max_attempts,
+            released_at: now,
 
             began: now,
             parked: BTreeMap::new(),
@@ -137,9 +118,10 @@ impl<T> Judge<T> {
             failure,
             history,
         };
-        self.compare_with_the_start(scopes, &case, now);
+
         let is_full = self.parked.len() >= MOST_PARKED;
-        match self.blame(scopes, &case, |_| is_full, now) {
+        let blame = self.blame(scopes, &case, |_| is_full, now);
+        match blame.or(is_full.then_some(Blame::Api)) {
             Some(blame) => self.close(scopes, case, blame, now),
             None => drop(self.parked.insert(case.ticket.seq, case)),
         }
@@ -169,38 +151,14 @@ impl<T> Judge<T> {
         );
     }
 
-    fn compare_with_the_start(&mut self, scopes: &Scopes, case: &Case<T>, now: Time) {
-        let Failure { fault, cause, .. } = &case.failure;
-        let has_lasted =
-            self.failing_for(&case.history, now) >= ALIKE_FOR && case.history.failures > 1;
-        let dooms_the_batch = match cause.kind {
-            Some(Kind::MissingAnswers) => true,
-            // One tenant's host says nothing of the others'.
-            Some(Kind::Connection(_)) => case.ticket.owner.is_none(),
-            _ => false,
-        };
-        let is_set_up_wrong = dooms_the_batch && !self.is_overdue(scopes, case, now);
-        // A refused key has its own rule, and a rule of the user's says that the reply was expected.
-        let is_no_typo = fault.is_denial() || *fault == Fault::Hopeless;
-        self.alike.take_if(|alike| {
-            is_no_typo
-                || scopes.api().has_passed()
-                || alike.cause.get_or_insert_with(|| cause.clone()) != cause
-        });
-        // A server that wants a certificate may hang up before its word for that is read, so causes can differ.
-        if is_set_up_wrong && self.settings.watch_for_typo && !scopes.api().has_passed() {
-            self.alike.get_or_insert_default();
-        }
-        if let Some(alike) = &mut self.alike {
-            alike.said.clone_from(&scopes.of(&case.ticket.owner).said);
-            alike.failed += u64::from(case.ticket.is_first_try);
-            alike.is_sure |= has_lasted || is_set_up_wrong;
-        }
-    }
-
     /// Rules on the parked failures that later replies have explained, or never will.
     pub fn review(&mut self, scopes: &mut Scopes, pending: impl Fn(&Owner) -> Pending, now: Time) {
         for (seq, case) in std::mem::take(&mut self.parked) {
+            if self.must_probe(scopes, &case, &pending, now) {
+                self.released_at = now;
+                self.close(scopes, case, Blame::Api, now);
+                continue;
+            }
             let waited = now - case.history.failed_at.unwrap_or(now);
             let has_heard_all = |owner: &Owner| match pending(owner) {
                 Pending::Nothing => true,
@@ -215,6 +173,34 @@ impl<T> Judge<T> {
                 None => drop(self.parked.insert(seq, case)),
             }
         }
+    }
+
+    /// A streak of rejections protects untried jobs, and is given up when none is left. That takes a recent
+    /// failure, since other workers may have had the successes, so returns whether `case` must go for one.
+    fn must_probe(
+        &self,
+        scopes: &mut Scopes,
+        case: &Case<T>,
+        pending: impl Fn(&Owner) -> Pending,
+        now: Time,
+    ) -> bool {
+        for owner in [&None, &case.ticket.owner] {
+            let breaker = &scopes.of(owner).breaker;
+            if !(case.failure.fault.is_rejection() && breaker.is_in_a_streak()) {
+                continue;
+            }
+            match pending(owner) {
+                Pending::Sends => {}
+                _ if now - breaker.failed_at >= STALE_AFTER => {
+                    return now - self.released_at >= STALE_AFTER;
+                }
+                _ if breaker.trouble() != Some(Trouble::Rejections) => {}
+                Pending::Replies | Pending::Elsewhere
+                    if now - breaker.untried_at < WAIT_FOR_OTHERS => {}
+                _ => scopes.give_up(owner),
+            }
+        }
+        false
     }
 
     /// The whole rule. `None` while a scope that has not heard all may still tell.
@@ -250,27 +236,32 @@ impl<T> Judge<T> {
             failing_for >= PASSING_403 || failing_for.min(now - api.forbidden_at) >= LASTING_403;
         let is_passing = api.recovered_at >= since && now - api.recovered_at < PASSING_403;
 
+        let is_repeat =
+            history.strikes > 0 || (since < ticket.sent_at && own.has_passed_since(since));
+        let is_settled = |owner: &Owner| {
+            scopes.of(owner).has_passed_since(ticket.sent_at) || has_heard_all(owner)
+        };
         let at_once = Blame::Job { free_strikes: 0 };
+        let once_settled = || owners.into_iter().all(is_settled).then_some(at_once);
 
         match failure.fault {
-            _ if failure.reach == Reach::Taken => Some(at_once),
-            // Kept until we know that it is not a typo, which would have killed the job for nothing.
-            Fault::Rejected if self.alike.is_some() && !api.has_passed() => {
-                has_heard_all(&None).then_some(at_once)
-            }
-            Fault::Rejected | Fault::Hopeless | Fault::Retry => Some(at_once),
+            fault if fault == Fault::Hopeless || failure.reach == Reach::Taken => Some(at_once),
             _ if self.is_overdue(scopes, case, now) => Some(at_once),
+            // It stays parked through a streak, so that it is not sent again if it turns out to be bad.
+            Fault::Rejected | Fault::Retry => match [api, own].map(|scope| &scope.breaker) {
+                _ if scopes.halt(&ticket.owner).is_some() => Some(Blame::Api),
+                both if both.iter().any(|it| it.outage().is_some()) => None,
+                _ if is_repeat => Some(at_once),
+                both if both.iter().any(|it| it.was_in_a_streak(ticket.seq)) => Some(Blame::Api),
+                both if both.iter().any(|it| it.is_in_a_streak()) => None,
+                _ => once_settled(),
+            },
             Fault::Throttled if !own.has_passed_since(since) => Some(Blame::Api),
             Fault::Throttled => Some(Blame::Job {
                 free_strikes: FREE_STRIKES_FOR_THROTTLES,
             }),
             _ if is_excused || !failure.was_sent() => Some(Blame::Api),
-            Fault::Error => {
-                let is_settled = |owner: &Owner| {
-                    scopes.of(owner).has_passed_since(ticket.sent_at) || has_heard_all(owner)
-                };
-                owners.into_iter().all(is_settled).then_some(at_once)
-            }
+            Fault::Error => once_settled(),
             Fault::Forbidden if is_passing => Some(Blame::Api),
             Fault::Forbidden if is_lasting && has_key_worked => Some(at_once),
             // The last failure of a short outage looks like the job's own, so one is free.
@@ -298,7 +289,7 @@ impl<T> Judge<T> {
         let is_kept = scopes.settings.is_awaited
             && ticket.owner.is_some()
             && scopes.of(&ticket.owner).is_key_refused();
-        let is_down = |owner: &Owner| scopes.is_overdue(owner, Trouble::Down, now);
+        let is_down = |owner: &Owner| scopes.is_overdue(owner, now);
         !is_kept
             && (self.failing_for(history, now) >= scopes.settings.max_outage
                 || is_down(&None)
@@ -324,7 +315,7 @@ impl<T> Judge<T> {
         }
         let is_final = matches!(fault, Fault::Forbidden | Fault::Rejected | Fault::Hopeless)
             || reach == Reach::Taken
-            || history.attempts >= self.settings.max_attempts;
+            || history.attempts >= self.max_attempts;
         let ruling = match (is_charged, is_final) {
             (false, _) => Ruling::Free,
             (true, false) => Ruling::Charged,
@@ -356,29 +347,14 @@ impl<T> Judge<T> {
     pub fn cases(&self) -> usize {
         self.parked.len() + self.rulings.len()
     }
-
-    /// Why the whole batch should stop at once. A few refused jobs stop it only once they are all that is left.
-    pub fn halt_all(&self, scopes: &Scopes) -> Option<Halt> {
-        let typo = self
-            .alike
-            .as_ref()
-            .filter(|alike| alike.failed >= ALIKE_REQUESTS || alike.is_sure)
-            .filter(|_| !scopes.api().has_passed());
-        let is_sure = |halt: &Halt| {
-            matches!(halt, Halt::Throttled(_)) || scopes.api().breaker.outage().is_some()
-        };
-        scopes
-            .halt(&None)
-            .filter(is_sure)
-            .or(typo.map(|alike| Halt::Typo(alike.said.clone())))
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::cause::Misconfiguration;
+    use crate::model::cause::{Cause, Kind, Misconfiguration};
     use crate::model::time::ms;
+    use crate::policy::failures::halt::Halt;
 
     use crate::policy::failures::scopes;
     use crate::policy::failures::throttles::Place;
@@ -396,15 +372,10 @@ mod tests {
     }
 
     impl Court {
-        fn new(watch_for_typo: bool) -> Court {
-            let settings = Settings {
-                max_attempts: 2,
-
-                watch_for_typo,
-            };
+        fn new() -> Court {
             let now = Time(0) + secs(1000);
             Court {
-                judge: Judge::new(settings, now),
+                judge: Judge::new(2, now),
                 scopes: Scopes::new(scopes::Settings {
                     max_outage: secs(600),
                     is_awaited: true,
@@ -452,7 +423,9 @@ mod tests {
 
         fn throttle(&mut self, job: usize, seconds: u64) -> Option<Place> {
             let ticket = self.send(job);
-            self.refuse(job, &ticket, seconds)
+            let place = self.refuse(job, &ticket, seconds);
+            self.now = self.now + secs(seconds);
+            place
         }
 
         fn refuse(&mut self, job: usize, ticket: &Ticket, seconds: u64) -> Option<Place> {
@@ -464,7 +437,7 @@ mod tests {
         }
 
         fn halt(&self) -> Option<Halt> {
-            self.judge.halt_all(&self.scopes)
+            self.scopes.halt_all()
         }
 
         fn rulings(&mut self, pending: Pending) -> Vec<Ruling> {
@@ -499,7 +472,7 @@ mod tests {
             (of(Fault::Forbidden), vec![Free, Free, Dead]),
             (Failure::unsent(Fault::Unavailable, "no"), vec![Free; 9]),
         ] {
-            let mut court = Court::new(false);
+            let mut court = Court::new();
             for ruling in expected {
                 assert_eq!(
                     [court.fail(0..1, failure.clone()), court.pass(1..6)].concat(),
@@ -512,18 +485,18 @@ mod tests {
 
     #[test]
     fn an_error_waits_to_see_whether_it_begins_a_streak() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         assert_eq!(court.fail(0..9, of(Fault::Error)), []);
         assert_eq!(court.fail(9..10, of(Fault::Error)), [Free; 10]);
 
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         court.fail(0..9, of(Fault::Error));
         assert_eq!(court.rulings(Pending::Nothing), [Charged; 9]);
     }
 
     #[test]
     fn five_failed_controls_open_the_breaker_and_one_that_passes_ends_the_streak() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         court.fail(0..14, of(Fault::Error));
         court.pass(14..15);
         court.fail(0..14, of(Fault::Error));
@@ -537,7 +510,7 @@ mod tests {
 
     #[test]
     fn an_unanswered_request_breaks_a_streak() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         for job in 0..30 {
             court.send(99);
             assert_eq!(court.fail(job..job + 1, of(Fault::Error)), []);
@@ -546,7 +519,7 @@ mod tests {
 
     #[test]
     fn a_lucky_run_in_a_brownout_charges_nobody() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         court.pass(20..99);
         court.fail(0..9, of(Fault::Unavailable));
         court.pass(9..14);
@@ -558,7 +531,7 @@ mod tests {
     #[test]
     fn a_403_that_goes_away_for_nobody_is_the_jobs_own_however_common() {
         for (recovered, ruling) in [(30..31, Dead), (8..9, Free)] {
-            let mut court = Court::new(false);
+            let mut court = Court::new();
             court.fail(0..9, of(Fault::Forbidden));
             court.pass(recovered);
             court.now = court.now + LASTING_403;
@@ -568,16 +541,20 @@ mod tests {
 
     #[test]
     fn an_outage_is_free_until_it_is_overdue() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
+        court.pass(99..100);
         assert_eq!(court.fail(0..16, of(Fault::Error)), [Free; 16]);
         court.now = court.now + secs(600);
         assert_eq!(court.fail(16..36, of(Fault::Unavailable)), [Charged; 20]);
-        assert!(!court.is_open());
+        assert!(court.is_open(), "a backlog gets only probes");
+        assert_eq!(court.halt(), Some(Halt::Down("no".into())));
+        assert_eq!(court.fail(0..2, of(Fault::Error)), [Charged; 2]);
+        assert!(!court.is_open() && court.halt().is_none());
     }
 
     #[test]
     fn bad_credentials_halt_at_once_unless_they_once_worked() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         assert_eq!(court.fail(0..15, of(Fault::Unauthorized)), [Free; 15]);
         assert_eq!(court.halt(), Some(Halt::Credentials("no".into())));
         court.pass(15..16);
@@ -589,17 +566,60 @@ mod tests {
     }
 
     #[test]
-    fn twenty_alike_at_the_start_halt_with_none_dead() {
-        let mut court = Court::new(true);
-        court.fail(0..19, of(Fault::Rejected));
-        assert_eq!(court.halt(), None);
-        assert_eq!(court.fail(19..20, of(Fault::Rejected)), []);
-        assert_eq!(court.halt(), Some(Halt::Typo("no".into())));
+    fn an_outage_of_rejections_halts_with_none_dead_and_sooner_with_no_success() {
+        for (passes, patience) in [(0, 10), (1, 45)] {
+            let mut court = Court::new();
+            court.pass(90..90 + passes);
+            assert_eq!(court.fail(0..15, of(Fault::Rejected)), []);
+            court.now = court.now + secs(patience - 1);
+            assert_eq!(
+                (court.fail(15..16, of(Fault::Rejected)), court.halt()),
+                (vec![], None)
+            );
+            court.now = court.now + secs(1);
+            assert_eq!(court.fail(16..17, of(Fault::Rejected)), [Free; 17]);
+            assert_eq!(court.halt(), Some(Halt::Failing("no".into())));
+        }
+    }
+
+    #[test]
+    fn a_streaks_rejections_go_again_once_or_are_dead_with_nothing_to_protect() {
+        let mut court = Court::new();
+        court.fail(0..10, of(Fault::Rejected));
+        assert_eq!(court.pass(10..11), [Free; 10]);
+        assert_eq!(court.fail(0..10, of(Fault::Rejected)), [Dead; 10]);
+
+        let mut court = Court::new();
+        court.fail(0..20, of(Fault::Retry));
+        assert_eq!(court.rulings(Pending::Nothing), [Charged; 20]);
+        assert!(!court.is_open());
+    }
+
+    #[test]
+    fn the_more_rejections_are_usual_the_longer_their_streak() {
+        let mut court = Court::new();
+        for first in (0..50).step_by(5) {
+            court.fail(first..first + 4, of(Fault::Rejected));
+            assert_eq!(court.pass(first + 4..first + 5), [Dead; 4]);
+        }
+        court.fail(50..90, of(Fault::Rejected));
+        assert!(!court.scopes.api().breaker.is_in_a_streak());
+        court.fail(90..93, of(Fault::Rejected));
+        assert!(court.scopes.api().breaker.is_in_a_streak());
+    }
+
+    #[test]
+    fn an_expected_reply_ends_an_outage() {
+        let mut court = Court::new();
+        court.fail(0..15, of(Fault::Unavailable));
+        assert!(court.is_open());
+        assert_eq!(court.fail(15..16, of(Fault::Hopeless)), [Dead]);
+        assert!(!court.is_open());
     }
 
     #[test]
     fn a_throttle_is_a_jobs_own_only_after_it_has_gone_first_in_vain() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         // The API is making room for it while the wait shrinks.
         assert_eq!(
             [3, 1, 1].map(|wait| court.throttle(0, wait)),
@@ -616,7 +636,7 @@ mod tests {
 
     #[test]
     fn a_success_just_before_a_storm_does_not_make_its_throttles_a_jobs_own() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         let overtaken = court.send(0);
         court.pass(1..2);
         let first = court.refuse(0, &overtaken, 0);
@@ -636,16 +656,16 @@ mod tests {
 
     #[test]
     fn a_fault_in_the_set_up_stops_a_run_though_another_failure_came_first() {
-        let mut court = Court::new(true);
+        let mut court = Court::new();
         let said = Cause::new(Kind::Connection(Misconfiguration::ClientCertificate), "no");
         court.fail(0..1, Failure::sent(Fault::Unavailable, "connection reset"));
         court.fail(1..2, Failure::sent(Fault::Unavailable, said.clone()));
-        assert_eq!(court.halt(), Some(Halt::Typo(said)));
+        assert_eq!(court.halt(), Some(Halt::Failing(said)));
     }
 
     #[test]
     fn a_second_error_waits_for_untried_jobs_and_for_no_open_request() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         court.fail(0..1, of(Fault::Error));
         assert_eq!(court.pass(1..2), [Charged]);
         assert_eq!(court.fail(0..1, of(Fault::Error)), []);
@@ -654,7 +674,7 @@ mod tests {
 
     #[test]
     fn a_403_that_others_get_past_kills_nobody_until_that_is_long_ago() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         court.pass(50..99);
         court.fail(0..5, of(Fault::Forbidden));
         for job in 1..5 {
@@ -668,7 +688,7 @@ mod tests {
 
     #[test]
     fn a_403_takes_longer_to_kill_while_other_jobs_begin_to_get_it() {
-        let mut court = Court::new(false);
+        let mut court = Court::new();
         court.fail(0..4, of(Fault::Forbidden));
         for (job, ruling) in [(10, Free), (20, Free), (30, Dead)] {
             court.now = court.now + secs(10);

@@ -51,7 +51,7 @@ pub struct Scope {
     pub throttles: Throttles,
     /// The latest failure or throttle, in the API's own words.
     pub said: Cause,
-    has_tenants: bool,
+    pub(super) has_tenants: bool,
     sent_at: Time,
 }
 
@@ -143,19 +143,21 @@ impl Scopes {
         })
     }
 
-    /// Set while only probes are sent. After `max_outage` an API that is down gets the full rate again, but a
-    /// whole backlog is never sent with a key that fails.
+    /// Set while only probes are sent. After `max_outage` the jobs that have been tried get the full rate
+    /// again, if they are all that is left. A backlog never does, nor any job whose key fails.
     pub fn outage(&self, owner: &Owner, now: Time) -> Option<Outage> {
-        let is_given_up = self.is_overdue(owner, Trouble::Down, now);
-        self.of(owner).breaker.outage().filter(|_| !is_given_up)
+        let breaker = &self.of(owner).breaker;
+        breaker
+            .outage()
+            .filter(|_| !(self.is_overdue(owner, now) && breaker.has_no_untried_job()))
     }
 
-    pub fn is_overdue(&self, owner: &Owner, trouble: Trouble, now: Time) -> bool {
+    pub fn is_overdue(&self, owner: &Owner, now: Time) -> bool {
         let breaker = &self.of(owner).breaker;
         breaker
             .outage()
             .is_some_and(|outage| now - outage.since >= self.settings.max_outage)
-            && breaker.trouble() == Some(trouble)
+            && breaker.trouble() != Some(Trouble::Credentials)
     }
 
     /// No request of `owner` is sent before this.
@@ -175,7 +177,7 @@ impl Scopes {
         let is_heard = breaker.outage().is_some() || self.api.breaker.outage().is_none();
         breaker
             .draw(now)
-            .filter(|_| is_heard && !self.is_overdue(owner, Trouble::Down, now))
+            .filter(|_| is_heard && breaker.outage().is_some() == self.outage(owner, now).is_some())
     }
 
     /// Whether jobs should be in hand for the whole API's next control or probe.
@@ -221,7 +223,7 @@ impl Scopes {
             role,
             seq,
             sent_at: now,
-            is_first_try: history.fault.is_none(),
+            is_first_try: history.failures == 0,
             is_drawn,
         }
     }
@@ -262,7 +264,20 @@ impl Scopes {
     }
 
     fn said_nothing(&mut self, ticket: &Ticket, now: Time) {
-        self.tell_both(ticket, |scope| scope.breaker.said_nothing(ticket.seq, now));
+        let rejections = self.streak_of_rejections(&ticket.owner);
+        self.tell_both(ticket, |scope| {
+            scope.breaker.said_nothing(ticket.seq, rejections, now)
+        });
+    }
+
+    fn streak_of_rejections(&self, owner: &Owner) -> usize {
+        let of = |scope: &Scope| scope.breaker.streak_of_rejections();
+        of(&self.api).max(of(self.of(owner)))
+    }
+
+    /// No untried job is left that the streak could protect.
+    pub(super) fn give_up(&mut self, owner: &Owner) {
+        self.tell(owner, |scope| scope.breaker.give_up());
     }
 
     fn failed(
@@ -280,10 +295,16 @@ impl Scopes {
         }
         history.fail(fault, ticket.sent_at, now);
         history.has_lost_reply |= failure.reach == Reach::Lost;
-        if !fault.may_be_an_outage() {
-            self.own(&ticket.owner).said = failure.cause.reworded(|text| with_reply(text, reply));
-            return self.said_nothing(ticket, now);
+        // A reply that the user expects shows that the API is up, but not that the key works.
+        let is_key_failing = self.of(&ticket.owner).breaker.trouble() == Some(Trouble::Credentials);
+        match fault {
+            Fault::Hopeless if failure.was_sent() && !is_key_failing => {
+                return self.tell_both(ticket, |scope| scope.breaker.passed(ticket.seq));
+            }
+            Fault::Hopeless | Fault::Throttled => return self.said_nothing(ticket, now),
+            _ => {}
         }
+        let rejections = self.streak_of_rejections(&ticket.owner);
         // A tenant's key is one piece of evidence about the API, however many jobs carry it.
         let is_same_key = fault.is_denial() && self.of(&ticket.owner).breaker.trouble().is_some();
         let is_unsent_key = fault.is_denial() && !failure.was_sent();
@@ -295,7 +316,7 @@ impl Scopes {
         self.tell_both(ticket, |scope| {
             let is_for_others = scope.has_tenants && ticket.owner.is_some();
             if is_for_others && is_unsent_key {
-                return scope.breaker.said_nothing(ticket.seq, now);
+                return scope.breaker.said_nothing(ticket.seq, rejections, now);
             }
             let is_news =
                 scope.is_news(history, mark, ticket.sent_at) && !(is_for_others && is_same_key);
@@ -305,8 +326,8 @@ impl Scopes {
             }
             scope
                 .breaker
-                .failed(ticket.seq, is_news.then_some(mark), now);
-            if ticket.is_first_try && fault != Fault::Error {
+                .failed(ticket, is_news.then_some(mark), rejections, now);
+            if ticket.is_first_try && fault != Fault::Error && !fault.is_rejection() {
                 scope.health.failed(ticket.seq);
             }
         });
@@ -347,17 +368,20 @@ impl Scopes {
         }
         let tenant = ticket.owner.is_some().then_some(&ticket.owner);
         for owner in [&None].into_iter().chain(tenant) {
-            let scope = self.own(owner);
-            let was_open = scope.breaker.outage().is_some();
-            tell(scope);
+            self.tell(owner, &mut tell);
+        }
+    }
 
-            if scope.breaker.outage().is_some() != was_open {
-                let cause = (!was_open).then(|| scope.said.clone());
-                self.changes.push(Change {
-                    owner: owner.clone(),
-                    cause,
-                });
-            }
+    fn tell(&mut self, owner: &Owner, tell: impl FnOnce(&mut Scope)) {
+        let scope = self.own(owner);
+        let was_open = scope.breaker.outage().is_some();
+        tell(scope);
+        if scope.breaker.outage().is_some() != was_open {
+            let cause = (!was_open).then(|| scope.said.clone());
+            self.changes.push(Change {
+                owner: owner.clone(),
+                cause,
+            });
         }
     }
 

@@ -54,6 +54,8 @@ pub struct Throttles {
     pub alone_until: Time,
     /// When the latest success was sent.
     passed_at: Time,
+    /// Whether a throttle since then has paused nobody, because it came after a `resume`.
+    has_doubted: bool,
 }
 
 impl Throttles {
@@ -86,6 +88,7 @@ impl Throttles {
     }
 
     pub fn passed(&mut self, ticket: &Ticket) {
+        self.has_doubted = false;
         self.passed_at = self.passed_at.max(ticket.sent_at);
         self.spell.take_if(|spell| spell.since <= ticket.sent_at);
     }
@@ -98,6 +101,12 @@ impl Throttles {
         wait: Duration,
         now: Time,
     ) -> Option<Place> {
+        // Only `drainer resume` sends a job so early. If another is refused too, all are.
+        let until = history.throttled_until.replace(now + wait);
+        let is_early = until.is_some_and(|until| ticket.sent_at + secs(1) < until);
+        if is_early && !std::mem::replace(&mut self.has_doubted, true) {
+            return None;
+        }
         let resumed = self.resumed.filter(|(seq, _)| *seq == ticket.seq);
         let is_suspect = history.fault == Some(Fault::Throttled);
         if is_suspect && resumed.is_none() && self.pause.is_none() {

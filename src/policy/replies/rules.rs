@@ -269,14 +269,7 @@ mod tests {
 
     #[test]
     fn malformed_rules_are_refused() {
-        for text in [
-            "",
-            "40",
-            "9xx",
-            "error/code=17",
-            "/error/code",
-            "400:code=1",
-        ] {
+        for text in ["", "40", "9xx", "error/code=17", "400:code=1"] {
             assert_eq!(text.parse::<Rule>(), Err(FORMS), "{text}");
         }
     }

@@ -13,8 +13,6 @@ const AT_THE_LIMIT: f64 = 0.85;
 
 const REFUSED: &str =
     "the API refuses the credentials (401 or 403): mend them and restart; no job is lost";
-const API_IS_DOWN: &str =
-    "the API is failing: probes go out until it is back, and no attempt is spent";
 const IN_DOUBT: &str = "the jobs that are left keep being refused, and the API may be at fault";
 const KEEPING_UP: &str = "keeping up: jobs go as they come";
 const PLUMBING_IS_DOWN: &str =
@@ -65,7 +63,7 @@ impl Status {
             |sentence: &str| format!("{sentence}{}", patience.as_deref().unwrap_or_default());
         match fleet.blocker() {
             Some(Blocker::Credentials) => Bottleneck::Credentials.because(REFUSED),
-            Some(Blocker::Outage) => Bottleneck::Outage.because(and_patience(API_IS_DOWN)),
+            Some(Blocker::Outage) => Bottleneck::Outage.because(and_patience(&failing(fleet))),
             Some(Blocker::Plumbing) => Bottleneck::Outage.because(PLUMBING_IS_DOWN),
             Some(Blocker::Throttled) => {
                 Bottleneck::Throttled.because(and_patience(&throttled(fleet, now)))
@@ -155,6 +153,16 @@ impl Status {
             }
         }
     }
+}
+
+fn failing(fleet: &Fleet) -> String {
+    let said = fleet.reports.iter().find_map(|it| it.failure.as_deref());
+    let said = said
+        .map(|said| format!(" ({})", printable(said)))
+        .unwrap_or_default();
+    format!(
+        "every job is failing{said}: only probes go out until one passes, and the backlog is kept"
+    )
 }
 
 fn throttled(fleet: &Fleet, now: Time) -> String {

@@ -410,6 +410,7 @@ mod tests {
         is_paced: false,
         has_caught_up: false,
         doubt_ends: None,
+        failure: None,
         tenants: None,
         is_paging: false,
         oldest: None,

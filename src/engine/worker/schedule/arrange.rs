@@ -57,6 +57,7 @@ impl Scheduler {
         let is_paused = self.situation.outlook.blocker == Some(Blocker::Paused);
         let may_start = keys.as_ref().map_or(!is_paused, |has_keys| *has_keys);
         queue.keyless = keys.err();
+        queue.is_probing = outage.is_some();
         queue.holdup.clone_from(&allowance.holdup);
         // A tenant queue in trouble outlasts the longest that its jobs are away.
         let kept_for = match () {

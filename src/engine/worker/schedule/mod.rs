@@ -92,6 +92,8 @@ pub struct Scheduler {
     last_sent_at: Time,
     /// When a job last went back only so that its position is stored.
     position_sent_at: Time,
+    /// When the jobs that the last probe was drawn from are back from the queue.
+    window_returns_by: Time,
     next_sweep: Time,
 }
 
@@ -119,6 +121,7 @@ impl Scheduler {
             drawn: None,
             last_sent_at: Time(0),
             position_sent_at: Time(0),
+            window_returns_by: Time(0),
             next_sweep: now,
         }
     }
@@ -152,11 +155,16 @@ impl Scheduler {
                 self.situation.slots.busy,
             ),
             Some(_) => self.queues.get(owner).map_or((0, 0), |queue| {
-                (queue.received.len() + queue.gathering.len(), queue.open)
+                // In an outage most of its jobs wait in the queue.
+                let away = if queue.is_probing { queue.away } else { 0 };
+                (
+                    queue.received.len() + queue.gathering.len() + away,
+                    queue.open,
+                )
             }),
         };
         // Just after a send the hand may be empty only because the next receive is on its way.
-        let is_flowing = now - self.last_sent_at < ms(500);
+        let is_flowing = now - self.last_sent_at < ms(500) || now < self.window_returns_by;
         match (untried, open) {
             (0, 0) if !is_flowing => Pending::Nothing,
             (0, _) => Pending::Replies,
@@ -548,6 +556,7 @@ impl Scheduler {
 
     /// The jobs that a probe was drawn from go to the back of the queue, in case the good ones are behind them.
     fn move_window(&mut self, now: Time) {
+        self.window_returns_by = now + secs(3);
         self.queues.touch_all(|_, queue| {
             let can_go = |it: &Request| {
                 !it.is_urgent() && self.departures.goes_back(it, Occasion::Unwanted, now)
