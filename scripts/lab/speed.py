@@ -64,7 +64,8 @@ def drain_queue(folder: Path, url: str, binary: object = DRAINER) -> tuple[Usage
 
         aws.enqueue(job_lines(QUEUED))
         flags = f"--queue jobs --base-url {url} --rate unlimited --until-empty --poll-wait 1s".split()
-        usage = measure(folder, [binary, "work", *flags], {"AWS_ENDPOINT_URL": Server(Counting).url})
+        env = {"AWS_ENDPOINT_URL": Server(Counting).url}
+        usage = measure(folder, [binary, "work", *flags, "--out", "/dev/null"], env)
     return usage, len(calls)
 
 
@@ -121,7 +122,9 @@ def first_request(folder: Path) -> None:
             aws.enqueue(job_lines(1))
             began = time.time()
             with running(
-                [DRAINER, "work", *flags, "--poll-wait", "1s"], folder / "log", {"AWS_ENDPOINT_URL": aws.url}
+                [DRAINER, "work", *flags, "--poll-wait", "1s", "--out", "none"],
+                folder / "log",
+                {"AWS_ENDPOINT_URL": aws.url},
             ):
                 with api.accept()[0] as connection:
                     connection.recv(4096)
@@ -217,6 +220,8 @@ def idle(folder: Path) -> None:
             "10/s",
             "--table",
             "limits",
+            "--out",
+            "none",
         ]
         with running(args, folder / "log", {"AWS_ENDPOINT_URL": aws.url}) as worker:
             time.sleep(3)

@@ -79,20 +79,22 @@ fn an_answer_without_the_required_field_is_asked_again_and_then_dead() {
 }
 
 #[test]
-fn a_run_of_unusable_answers_is_no_outage_and_may_be_asked_again() {
+fn unusable_answers_at_the_end_are_dead_and_may_be_asked_again() {
     let api = Api::start(|hit| {
         status(200).body(json!({"label": (hit.target.len() == 3).then_some("bug")}))
     });
-    let dir = Dir::of(&api, &jobs(40));
+    let dir = Dir::of(&api, &jobs(26));
     for redo in ["", "--redo dead"] {
         let run = dir.run(
             &format!("run jobs --require /label --max-attempts 2 --concurrency 1 {redo}"),
             1,
         );
-        assert_has(&run.err(), "10 done, 30 dead");
+        assert_has(&run.err(), "10 done, 16 dead");
     }
     assert_has(
-        &dir.run("run jobs --fresh --require /lable", 3).err(),
+        &Dir::of(&api, &jobs(40))
+            .run("run jobs --require /lable --concurrency 1", 3)
+            .err(),
         "check the pointer",
     );
 }

@@ -96,11 +96,7 @@ fn a_refused_client_starts_nothing() {
 fn a_private_authority_is_trusted_only_when_named_and_http2_is_spoken() {
     let (api, authority) = Api::private(|_| status(200));
     let dir = Dir::of(&api, &jobs(1));
-    assert_has(
-        &dir.run("run jobs --max-outage 0s --max-attempts 1", 1)
-            .out(),
-        "certificate",
-    );
+    assert_has(&dir.run("run jobs", 3).err(), "as --ca-cert");
     dir.write("ca.pem", authority);
     dir.run("run jobs --fresh --ca-cert ca.pem", 0);
     assert_eq!(

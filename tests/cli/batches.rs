@@ -49,8 +49,7 @@ fn a_purged_batch_is_not_done_whatever_its_counts_say() {
     );
     assert_has(&waited.err(), "1 job did not end");
     assert_has(
-        &dir.run("results --batch night", 0).err(),
-        "1 of its 2 jobs have a result",
+        &dir.run("results --batch night", 3).err(), "1 of its 2 jobs have a result",
     );
     dir.refuses("results --batch nigth", "no batch is named `nigth`");
 }

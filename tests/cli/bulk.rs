@@ -50,7 +50,7 @@ fn each_row_has_its_own_answer_and_only_those_that_failed_go_again() {
         )
         .header("retry-after", 0)
     });
-    let rules = "--dead-on /ok=false --retry-on /ok=later --throttle-on /ok=slow --require /id --max-attempts 2";
+    let rules = "--dead-on /ok=false --retry-on /ok=later --throttle-on /ok=slow --require /id --idempotent --max-attempts 2";
     let run = Dir::of(&api, &records(20)).run(&format!("run jobs {BULK} {rules}"), 1);
     for n in 0..20 {
         let result = run.result(&format!("r{n}"));

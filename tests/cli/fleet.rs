@@ -10,7 +10,7 @@ fn workers_and_queues_on_one_budget_share_its_rate() {
     queues[1..]
         .iter()
         .for_each(|queue| drop(dir.run(&format!("enqueue jobs {queue}"), 0)));
-    let flags = "--rate 10/s --table limits --budget crm --dlq dead --until-empty";
+    let flags = "--rate 10/s --table limits --budget crm --dlq dead --out none --until-empty";
     queues
         .map(|queue| dir.start(&format!("work {queue} {flags}")))
         .into_iter()

@@ -216,7 +216,7 @@ fn wait_says_how_it_ended_and_counts_from_the_batchs_start() {
         .with("AWS_ENDPOINT_URL_DYNAMODB", &deaf.url)
         .start("work");
     eventually("every result", || {
-        dir.run("results --batch night", 0).lines().len() == 3
+        dir.run("results", 0).lines().len() == 3
     });
     drop(worker);
     aws.send("/slow");

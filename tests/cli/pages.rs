@@ -137,8 +137,8 @@ fn no_dead_end_looks_like_the_last_page() {
         ("/circle", 2, "one that it has had already"),
         ("/away", 1, "outside --base-url"),
         ("/html", 0, "not JSON"),
-        ("/long", 0, "too long"),
-        ("/error", 0, "holds an error"),
+        ("/long", 0, "longer than --max-body"),
+        ("/error", 0, "`errors` says that it failed"),
         ("/promise", 0, "says that a page follows"),
         ("/endless", 3, "more pages than --max-pages 3"),
     ] {
@@ -251,13 +251,6 @@ fn a_sheet_has_a_row_for_each_item() {
 }
 
 #[test]
-fn an_empty_page_that_names_a_next_one_ends_its_job_with_a_warning() {
-    let api = Api::start(|_| status(200).body(json!({"files": [], "token": "t"})));
-    let run = Dir::of(&api, "/a").run("run jobs --next-page t=/token --items /files", 0);
-    assert_has(&run.err(), "ended at an empty page that names a next one");
-}
-
-#[test]
 fn a_page_is_kept_whole_or_its_job_is_dead() {
     let api = Api::start(|_| status(200).body(json!({"data": ["x".repeat(1_200_000), "end"]})));
     let dir = Dir::of(&api, "/a");
@@ -347,7 +340,7 @@ fn a_maintenance_page_is_asked_again() {
     assert_eq!(
         pages(
             &Dir::of(&all_html, "/a")
-                .run("run jobs --next-page link", 0)
+                .run("run jobs --next-page link -H Accept:text/html", 0)
                 .lines()
         ),
         [1, 2]

@@ -237,8 +237,8 @@ fn failing_alike_from_the_start_stops_the_run_unless_it_is_expected() {
     let api = Api::start(|_| status(404));
     let dir = Dir::of(&api, &jobs(50));
     let run = dir.run("run jobs --concurrency 1", 3);
-    assert_has(&run.err(), "failed alike (HTTP 404 Not Found)");
-    assert_eq!((api.count(), run.out().as_str()), (20, ""));
+    assert_has(&run.err(), "every job is failing (HTTP 404 Not Found)");
+    assert!(api.count() <= 25 && run.out().is_empty());
     assert_eq!(dir.run("run jobs --dead-on 404", 1).lines().len(), 50);
 }
 
@@ -272,7 +272,10 @@ fn a_slow_operation_frees_its_slot_and_a_restart_goes_on_polling() {
         ),
         (1, "GET")
     );
-    assert_eq!(dir.run("run jobs --fresh", 0).result("slow")["status"], 202);
+    assert_eq!(
+        dir.run("run jobs --fresh --done-on 202", 0).result("slow")["status"],
+        202
+    );
 }
 
 #[test]

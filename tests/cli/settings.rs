@@ -73,7 +73,7 @@ fn an_option_that_cannot_work_is_refused_by_name() {
         ("run jobs --burst 5", "--burst does nothing"),
         ("run jobs --method PUT", "--method does nothing"),
         (
-            "run jobs --poll-deadline 1h",
+            "run jobs --exec cat --poll-deadline 1h",
             "--poll-deadline does nothing",
         ),
         ("run jobs --oauth-scope a", "--oauth-scope does nothing"),

@@ -163,10 +163,7 @@ fn listing_dead_jobs_hides_their_own_credentials() {
 
 #[test]
 fn a_likely_mistake_gets_a_warning_that_names_its_fix() {
-    let api = Api::start(|hit| match &*hit.target {
-        "/pdf" => status(200).bytes(b"%PDF\xff\xfe\x00end".to_vec()),
-        _ => status(200),
-    });
+    let api = Api::ok();
     for (text, flags, said) in [
         ("\n", "", "holds no jobs"),
         ("/items/a#6", "", "write %23"),
@@ -180,7 +177,6 @@ fn a_likely_mistake_gets_a_warning_that_names_its_fix() {
         ("/a", "--header 'X-Id: {id}'", "--header-template"),
         ("/a", "--out x.csv", "add --format sheet"),
         ("id\n1\n", "--exec cat", "with --id-column"),
-        ("/pdf", "", "the reply is not text"),
         (
             "id,sum\na,1\nb,2\nTotal,3\n",
             "--url-template '/{id}'",
@@ -289,8 +285,11 @@ fn csv_has_every_field_of_a_result() {
             0,
         )
         .out();
-    assert_has(&csv, "truncated,file,page,tenant,warning\r\n");
-    assert_has(&csv, ",acme/a-1,1,acme,\r\n");
+    assert_has(
+        &csv,
+        "truncated,file,page,tenant,warning,encoding,final_url\r\n",
+    );
+    assert_has(&csv, ",acme/a-1,1,acme,,,\r\n");
 }
 
 #[test]

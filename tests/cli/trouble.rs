@@ -141,7 +141,7 @@ fn a_queue_with_another_rate_on_the_same_budget_does_not_end_set_rate() {
         .with("DRAINER_TABLE", "limits")
         .with("DRAINER_BUDGET", "api");
     let work = |flags: &str| {
-        dir.run(&format!("work --until-empty --dlq dead {flags}"), 0);
+        dir.run(&format!("work --until-empty --dlq dead --out none {flags}"), 0);
         dir.run("status --json", 0).lines()[0]["overrides"]
             .to_string()
             .contains("set-rate")
@@ -189,9 +189,13 @@ fn a_block_of_bad_rows_is_not_taken_for_an_outage() {
 
 #[test]
 fn a_run_that_fails_alike_quotes_the_api() {
-    for (code, said) in [(404, "failed alike"), (401, "refuses the credentials")] {
+    for (code, said) in [
+        (404, "every job is failing"),
+        (401, "refuses the credentials"),
+    ] {
         let api = Api::start(move |_| status(code).body("no such\n model"));
-        let run = Dir::of(&api, &jobs(if code == 401 { 2 } else { 30 })).run("run jobs", 3);
+        let run = Dir::of(&api, &jobs(if code == 401 { 2 } else { 40 }))
+            .run("run jobs --concurrency 1", 3);
         assert_has(&run.err(), said);
         assert_has(&run.err(), ": no such model)");
     }

@@ -42,6 +42,7 @@ impl Aws {
             json!({"TableName": "limits", "KeySchema": key, "AttributeDefinitions": types, "BillingMode": "PAY_PER_REQUEST"}),
         );
         aws.s3(reqwest::Method::PUT, "", Vec::new());
+        aws.tag(json!({"drainer:results": "none"}));
         aws
     }
 

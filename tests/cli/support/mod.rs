@@ -14,7 +14,7 @@ pub use serde_json::{Value, json};
 pub use self::api::{Api, Hit, Reply, status};
 pub use self::aws::Aws;
 pub use self::ecs::Ecs;
-pub use self::process::Dir;
+pub use self::process::{Dir, Drainer};
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
     tokio::runtime::Builder::new_multi_thread()
@@ -50,6 +50,11 @@ pub fn jobs(count: usize) -> String {
             )
         })
         .collect()
+}
+
+/// The same, as POSTs.
+pub fn posts(count: usize) -> String {
+    jobs(count).replace("}\n", ",\"body\":{}}\n")
 }
 
 pub fn json_lines(text: &str) -> Vec<Value> {
