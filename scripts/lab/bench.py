@@ -7,12 +7,14 @@ from pathlib import Path
 from memory import downloads, hosts, in_flight, large_replies, million, sheet, workbook
 from pacing import bulk, distance, http2, limit_req, pace
 from speed import first_request, http2_file, idle, last_release, proxy, tenants, throughput
+from writes import fleet_posts, fleet_write_cost, write_cost
 
 BENCHES = {
     bench.__name__: bench
     for bench in (
         *(throughput, last_release, first_request, tenants, proxy, idle),
         *(pace, limit_req, distance, http2, http2_file, bulk),
+        *(fleet_posts, write_cost, fleet_write_cost),
         *(in_flight, large_replies, hosts, million, sheet, workbook, downloads),
     )
 }

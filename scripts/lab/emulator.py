@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ministack import app  # type: ignore[import-untyped]
-from ministack.services import sqs  # type: ignore[import-untyped]
+from ministack.services import dynamodb, sqs  # type: ignore[import-untyped]
 
 Json = dict[str, Any]
 # Takes a request and its queue's URL.
@@ -105,6 +105,8 @@ def main() -> None:
         sqs._HANDLERS[name] = rule(sqs._HANDLERS[name])
     # SendMessageBatch calls this for each entry.
     sqs._act_send_message = sqs._HANDLERS["SendMessage"]
+    # It counts a table's items after every write, which slows a fleet as its claims pile up.
+    dynamodb._update_counts = lambda table: table.update(ItemCount=len(table["items"]))
     app.main()
 
 

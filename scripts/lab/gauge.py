@@ -137,8 +137,10 @@ def measure(
     return Usage(time.time() - began, ended[2].ru_utime + ended[2].ru_stime, peak)
 
 
-def job_lines(count: int) -> list[str]:
-    return [f'{{"id": "j{job}", "url": "/jobs/{job}"}}' for job in range(count)]
+def job_lines(count: int, method: str = "GET") -> list[str]:
+    """Each has a URL of its own, so no write waits for another."""
+    write = "" if method == "GET" else f', "method": "{method}", "body": {{"plan": "pro"}}'
+    return [f'{{"id": "j{job}", "url": "/jobs/{job}"{write}}}' for job in range(count)]
 
 
 def drain_file(

@@ -30,6 +30,14 @@ class World:
         self.served: Counter[tuple[str, int]] = Counter()
         # The paths that got a reply of over --max-body.
         self.oversized: set[str] = set()
+        # By job: how often each POST took effect, the POSTs not yet answered, and the writes answered badly.
+        self.posted: Counter[int] = Counter()
+        self.open_posts: set[int] = set()
+        self.spoiled: set[int] = set()
+        # The versions that each record took, in order.
+        self.records: defaultdict[str, list[int]] = defaultdict(list)
+        # The API then answers every write that it takes.
+        self.is_deploying = False
         self.faults: Counter[str] = Counter()
         self.aws_calls: Counter[str] = Counter()
 
@@ -52,15 +60,11 @@ def api(world: World, folder: Path) -> distant.Server:
             page, link = int(query.get("page", 1)), {}
             if page < int(query.get("pages", 1)):
                 link = {"Link": f'<{url.path}?{urlencode(query | {"page": str(page + 1)})}>; rel="next"'}
-            world.arrivals.append(self.arrived)
-            if "tenant" in query:
-                world.tenants_arrivals[query["tenant"]].append(self.arrived)
+            self.note_arrival()
             if world.in_trouble("storm"):
                 self.reply(429, b"{}", {"Retry-After": "1"})
             elif world.chance("connection reset", 0.005):
-                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                self.close_connection = True
-                self.connection.close()
+                self.reset()
             elif world.chance("dripped reply", 0.002):
                 self.stream(b"x", link, pause=0.5)
             else:
@@ -74,6 +78,59 @@ def api(world: World, folder: Path) -> distant.Server:
                     self.reply(200, BOMB, {"Content-Encoding": "gzip"} | link)
                 else:
                     self.reply(200, b"{}", link)
+
+        def do_POST(self) -> None:
+            if (job := self.admit_write()) is not None:
+                world.posted[job] += 1
+                world.open_posts.add(job)
+                try:
+                    self.answer_write(job)
+                finally:
+                    world.open_posts.discard(job)
+
+        def do_PUT(self) -> None:
+            if (job := self.admit_write()) is not None:
+                world.records[self.path].append(job)
+                self.answer_write(job)
+
+        def admit_write(self) -> int | None:
+            """Its job, or None if it was refused."""
+            self.note_arrival()
+            job = int(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["job"])
+            if world.in_trouble("storm"):
+                self.reply(429, b"{}", {"Retry-After": "1"})
+            elif world.chance("refused write", 0.02):
+                self.reply(503, b"{}")
+            else:
+                return job
+            return None
+
+        def answer_write(self, job: int) -> None:
+            time.sleep(world.draw.uniform(0, 0.4))
+            if world.is_deploying or not world.chance("spoiled answer to a write", 0.02):
+                self.reply(200, b"{}")
+                return
+            world.spoiled.add(job)
+            match world.draw.choice(["reset", "gateway", "drip", "silence"]):
+                case "reset":
+                    self.reset()
+                case "gateway":
+                    self.reply(504, b"{}")
+                case "drip":
+                    self.stream(b"x", {}, pause=0.5)
+                case "silence":
+                    self.close_connection = True
+                    self.rfile.read()
+
+        def note_arrival(self) -> None:
+            world.arrivals.append(self.arrived)
+            if tenant := dict(parse_qsl(urlsplit(self.path).query)).get("tenant"):
+                world.tenants_arrivals[tenant].append(self.arrived)
+
+        def reset(self) -> None:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+            self.connection.close()
 
         def stream(self, piece: bytes, headers: Mapping[str, str], pause: float) -> None:
             """Ends only when the client hangs up."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from urllib.parse import urlencode
 
-TENANTS, CALLERS = 5, 4
+TENANTS, CALLERS, RECORDS = 5, 4, 8
 
 
 def tenant_of(number: int) -> dict[str, str]:
@@ -20,7 +20,20 @@ def pages_of(job: int) -> int:
     return 1 if job % 21 else 3
 
 
+def method_of(job: int) -> str:
+    return "POST" if job % 5 == 1 else "PUT" if job % 20 == 2 else "GET"
+
+
+def record_of(job: int) -> str:
+    """Three PUTs in a row go to one record, so that they race."""
+    return f"/records/{job // 60 % RECORDS}"
+
+
 def job_line(job: int) -> str:
+    """A write's body holds its job's number, which is also a PUT's version."""
+    if (method := method_of(job)) != "GET":
+        url = record_of(job) if method == "PUT" else f"/orders?{urlencode(tenant_of(job))}"
+        return json.dumps({"id": job, "method": method, "url": url, "body": {"job": job}, **tenant_of(job)})
     query = urlencode({"pages": pages_of(job), **tenant_of(job)})
     return json.dumps({"id": job, "url": f"/{job}?{query}", **tenant_of(job)})
 
