@@ -50,6 +50,7 @@ impl SqsQueue {
                 ..
             } => Need::Delete,
             Fate::Ended { .. } if ack.is_cancelled => Need::Delete,
+            Fate::Repeated => Need::Delete,
             // A copy would lose what we cannot read of it.
             Fate::Returned { after } if message.is_too_new => Need::Hide(*after),
             Fate::Ended {
@@ -76,9 +77,10 @@ impl SqsQueue {
                     .ever_shorter()
                     .take_while(|_| worn || changed)
                     .map(|stamp| Outgoing::copy(message, Some(&stamp), *after));
-                // With no room for a stamp, a job that was never sent has nothing to lose by a bare copy.
+                // With no room for a stamp, a read that was never sent has nothing to lose by a bare copy.
                 let is_unsent = stamp.history == History::default() && stamp.next.is_none();
-                let bare = (worn && is_unsent).then(|| Outgoing::copy(message, None, *after));
+                let bare = (worn && is_unsent && ack.write.is_none())
+                    .then(|| Outgoing::copy(message, None, *after));
                 copies
                     .chain(bare)
                     .find(|copy| self.queue.fits(copy))

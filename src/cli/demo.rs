@@ -76,8 +76,7 @@ impl Args {
             staged,
             target: &api.url,
             first: None,
-            sending: Default::default(),
-            redo: None,
+            wishes: Default::default(),
         }
         .load(&state, "demo")?;
         let requests = requests::Settings {

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use tokio_util::sync::CancellationToken;
 
 use super::flags::{
-    A_YEAR, Given, InputFlags, QueueFlag, ServiceFlag, TableFlags, UrgentFlag, defaults, duration,
-    idle,
+    A_YEAR, Given, InputFlags, QueueFlag, RowFlags, ServiceFlag, TableFlags, UrgentFlag, defaults,
+    duration, idle,
 };
 use super::producer::{Producer, Sending};
 use super::progress::Progress;
@@ -20,7 +20,7 @@ use super::wait::{self, Goal, Summary};
 use super::{Exit, Unfinished, drain, dry_run};
 use crate::aws::cloud::Cloud;
 use crate::cli::flags::as_typed;
-use crate::engine::fleet::batches::Count;
+use crate::engine::fleet::batches::{Count, Files};
 use crate::engine::fleet::cancelled::Cancelled;
 use crate::engine::store::{Document, keys};
 use crate::files::beside;
@@ -61,7 +61,7 @@ pub struct Args {
 impl Args {
     pub async fn run(self, is_embedded: bool) -> Result<Exit> {
         let is_opaque = self.opaque || is_embedded;
-        let staged = self.input.read(is_opaque).await?;
+        let staged = self.input.read(is_opaque, false).await?;
         if self.input.dry_run {
             ensure!(!self.json, idle("--json", "a real run, without --dry-run"));
             return preview(&staged, is_opaque).map(|()| Exit::Done);
@@ -75,7 +75,7 @@ impl Args {
         let cloud = &Arc::new(self.queue.open(given).await?);
         let batch = self.input.batch_name(None, cloud.clock.now());
         if self.input.batch.is_some() {
-            check_name(cloud, &batch).await?;
+            check_name(cloud, &batch, &staged).await?;
         }
         let no_urgent = "--urgent needs a second queue\nhint: give --urgent-queue, or tag the queue with drainer:urgent";
         let sqs = if self.is_urgent {
@@ -88,6 +88,7 @@ impl Args {
             cloud,
             sqs,
             batch: &batch,
+            began: cloud.clock.now(),
         };
         let misfits = producer.misfits()?;
         if !misfits.is_empty() {
@@ -142,6 +143,9 @@ impl Args {
             // The error says where the unsent jobs are, and no other may take its place.
             _ = summary.print_if(self.json);
             return Err(error);
+        }
+        if self.input.batch.is_some() && sent > 0 {
+            producer.note_file().await;
         }
         let exit = match goal {
             Some(goal) => stop
@@ -207,6 +211,7 @@ impl Args {
         } else {
             String::new()
         };
+        let order = RowFlags::order_flag(self.input.rows.order(is_opaque, false)?);
         let service = self.service.service.as_ref().map(ToString::to_string);
         let site = as_typed([
             ("--table", &self.table.table),
@@ -214,7 +219,7 @@ impl Args {
             ("--service", &service),
         ]);
         let command = format!(
-            "drainer enqueue {} --queue {} --batch {}{site}{opaque}{columns}{urgent}",
+            "drainer enqueue {} --queue {} --batch {}{site}{opaque}{columns}{order}{urgent}",
             quoted(&shown(&path)),
             quoted(queue),
             quoted(producer.batch)
@@ -258,16 +263,22 @@ async fn send(producer: &Producer<'_>, stop: &CancellationToken) -> Sending {
 }
 
 /// The jobs matter more than the table, so one that cannot be read stops nothing.
-async fn check_name(cloud: &Cloud, batch: &str) -> Result<()> {
+async fn check_name(cloud: &Cloud, batch: &str, staged: &Staged) -> Result<()> {
     let Some(store) = cloud.store() else {
         return Ok(());
     };
+    let mut files = Document::<Files>::new(store.clone(), keys::files(&cloud.names.queue, batch));
     let mut cancelled = Document::<Cancelled>::new(store, keys::cancelled(&cloud.names.queue));
-    let (cancelled, count) = tokio::join!(cancelled.read(), cloud.batch(batch));
+    let (cancelled, files, count) =
+        tokio::join!(cancelled.read(), files.read(), cloud.batch(batch));
     let is_cancelled = cancelled.is_ok_and(|cancelled| cancelled.has(batch));
     ensure!(
         !is_cancelled,
         "the batch `{batch}` was cancelled, and its jobs would be too\nhint: give another --batch"
+    );
+    ensure!(
+        !files.is_ok_and(|files| files.has(&staged.digest())),
+        "this file has been sent already as the batch `{batch}`\nhint: to send it once more, give another --batch"
     );
     if let Ok(Some(count)) = count
         && count != Count::default()

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::progress::Progress;
 use super::rerun;
 use crate::files::input::{Row, Staged};
-use crate::files::state::{Entry, Load, Loaded, Part, Redo, Sending, StateFile};
+use crate::files::state::{Entry, Load, Loaded, Part, StateFile, Wishes};
 use crate::model::job::fingerprint;
 
 pub struct Listing<'a> {
@@ -14,8 +14,7 @@ pub struct Listing<'a> {
     pub target: &'a str,
     /// From `--first`.
     pub first: Option<u64>,
-    pub sending: Sending,
-    pub redo: Option<Redo>,
+    pub wishes: Wishes,
 }
 
 impl Listing<'_> {
@@ -25,16 +24,17 @@ impl Listing<'_> {
             digest: fingerprint(&[&self.staged.digest(), self.target, &count.to_string()]),
             batch: Some(batch.into()),
             is_opaque: self.target.is_empty(),
+            is_trial: count < self.staged.count,
             headings: self.staged.headings.clone(),
         };
         let load = Load {
             input,
-            sending: self.sending.clone(),
-            redo: self.redo,
+            has_ordered_writes: self.staged.has_ordered_writes(),
+            wishes: self.wishes.clone(),
         };
         let entries = self.entries(batch, self.staged.end_of_first(count)?);
         state.load(load, entries, |outlook| {
-            rerun::approve(outlook, &self.sending, self.redo)
+            rerun::approve(outlook, &self.wishes)
         })
     }
 

@@ -40,7 +40,7 @@ const NEEDS: [(&str, &str); 22] = [
     ("cost", "base-url proxy-to"),
     ("proxy-wait", "proxy-to"),
     (
-        "form idempotent poll-202 poll-deadline next-page save bulk",
+        "form idempotent max-age poll-202 poll-deadline next-page save bulk",
         "base-url",
     ),
     ("bulk-body bulk-reply", "bulk"),

@@ -15,9 +15,12 @@ use tracing::warn;
 
 use crate::aws::cloud::Cloud;
 use crate::aws::sqs::{BATCH, Entry, Outgoing, Sqs, forbidden_character};
-use crate::engine::fleet::batches::{self, Count};
+use crate::engine::fleet::batches::{self, Count, Files};
 use crate::engine::retry;
+use crate::engine::store::{Document, keys};
 use crate::files::input::{MOST_PROBLEMS, Problem, Row, Staged};
+use crate::model::message::Stamp;
+use crate::model::time::Time;
 
 const CALLS_AT_ONCE: usize = 16;
 const TRIES: u32 = 6;
@@ -28,6 +31,8 @@ pub struct Producer<'a> {
     /// The queue, or the urgent one.
     pub sqs: &'a Sqs,
     pub batch: &'a str,
+    /// Its jobs all count as sent then, so that their rows decide their order.
+    pub began: Time,
 }
 
 /// How sending went.
@@ -95,6 +100,18 @@ impl Producer<'_> {
         added
             .inspect_err(|error| warn!("the batch will not be counted: {error:#}"))
             .is_ok()
+    }
+
+    /// So that a scheduler's second try sends nothing.
+    pub async fn note_file(&self) {
+        let Some(store) = self.cloud.store() else {
+            return;
+        };
+        let files = Document::<Files>::new(store, keys::files(&self.cloud.names.queue, self.batch));
+        let files = files.expiring(self.began + batches::KEPT_FOR);
+        if let Err(error) = files.insist(|files| files.add(&self.staged.digest())).await {
+            warn!("the table will not know that this file was sent: {error:#}");
+        }
     }
 
     /// Tells `progress` how many have been sent, after each call.
@@ -194,7 +211,10 @@ impl Producer<'_> {
     }
 
     fn outgoing(&self, row: &Row) -> Outgoing {
-        Outgoing::new(row.body.clone(), row.stamp(self.batch).to_json())
-            .of_tenant(row.tenant.as_ref())
+        let stamp = Stamp {
+            sent_at: Some(self.began),
+            ..row.stamp(self.batch)
+        };
+        Outgoing::new(row.body.clone(), stamp.to_json()).of_tenant(row.tenant.as_ref())
     }
 }

@@ -6,24 +6,26 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use tracing::warn;
 
+use super::flags::idle;
 use super::layers::Typed;
-use crate::files::state::{Earlier, Outlook, Reach, Redo, Results, Sending, StateFile};
+use crate::files::state::{
+    Earlier, Outlook, Reach, Redo, Results, SALTED, Sending, StateFile, Wishes,
+};
 use crate::model::job::fingerprint;
 use crate::model::record::Record;
 use crate::model::text::{excerpt, plural, quoted};
 
 /// These do not change what a finished job sent or kept, or else they make a new job of it.
 /// Any flag that is in neither list does.
-const HARMLESS: &str = "out format select state fresh first redo where dry-run batch config log \
+const HARMLESS: &str = "out format select state fresh first redo max-age order where dry-run batch config log \
     url-template method row-as-body body-template header-template id-column cost-column tenant-column \
     header-line separator sheet encoding envelope base-url proxy-wait not-secret ca-cert client-cert client-key \
     oauth-token-url oauth-client-id oauth-client-secret oauth-refresh-token oauth-scope oauth-param oauth-auth \
     idempotent max-body poll-deadline max-pages download-host \
     rate headroom burst quota cost-quota cost max-in-flight tenant-rate tenant-max-in-flight \
     bulk concurrency timeout max-attempts backoff max-outage grace";
-/// These may, and are often changed between runs on purpose.
-const DOUBTFUL: &str =
-    "header exec forward done-on dead-on retry-on throttle-on unauthorized-on require";
+/// An app is often at another port each time.
+const DOUBTFUL: &str = "forward";
 /// Their values may hold a secret.
 const HASHED: &str = "query exec forward";
 
@@ -36,7 +38,7 @@ pub fn sending(given: &Typed, stated: Typed) -> Sending {
     let is_paged = given.contains_key("next-page");
     let is_off = |flag: &str| flag == "poll-202" && given[flag] == ["false"];
     let counts = |flag: &str| {
-        given.contains_key(flag)
+        (given.contains_key(flag) || flag.ends_with(SALTED))
             && !is_off(flag)
             && !has(HARMLESS, flag)
             && (flag != "items" || is_paged)
@@ -61,11 +63,14 @@ pub fn sending(given: &Typed, stated: Typed) -> Sending {
 }
 
 /// Refuses to let jobs stand that would now be sent otherwise, unless `redo` says what to do with them.
-pub fn approve(outlook: Outlook, now: &Sending, redo: Option<Redo>) -> Result<()> {
+pub fn approve(outlook: Outlook, wishes: &Wishes) -> Result<()> {
+    let now = &outlook.sending;
+    let redo = wishes.redo.filter(|redo| *redo != Redo::Changed);
     for Earlier {
         sending,
         jobs,
         dead,
+        ..
     } in outlook.earlier
     {
         let flags: BTreeSet<_> = sending
@@ -73,8 +78,13 @@ pub fn approve(outlook: Outlook, now: &Sending, redo: Option<Redo>) -> Result<()
             .chain(now.keys())
             .filter(|flag| sending.get(*flag) != now.get(*flag))
             .collect();
+        let is_named = |flag: &&&String| {
+            flag.strip_suffix(SALTED)
+                .is_some_and(|plain| flags.contains(&plain.to_owned()))
+        };
         let settings: Vec<_> = flags
             .iter()
+            .filter(|flag| !is_named(flag))
             .map(|flag| as_it_was(flag, &sending, now))
             .collect();
         let were_run = |jobs: u64| {
@@ -102,16 +112,28 @@ pub fn approve(outlook: Outlook, now: &Sending, redo: Option<Redo>) -> Result<()
             Some(_) => {}
         }
     }
-    if outlook.twins > 0 {
-        warn!(
-            "the same request finished under another id for {}, to be sent all the same; if the ids were only renumbered, stop and put them back",
-            plural(outlook.twins, "job")
+    if outlook.changed > 0 && matches!(wishes.redo, None | Some(Redo::Dead)) {
+        bail!(
+            "{} would be sent again, because a row, an id or the template has changed\nhint: give --redo changed to send them, or --redo none to keep them as done",
+            plural(outlook.changed, "done write")
+        );
+    }
+    if wishes.max_age.is_some() && !outlook.has_reads {
+        return Err(idle("--max-age", "a GET or HEAD among the jobs"));
+    }
+    if outlook.old_reads > 0 && redo.is_none() && wishes.max_age.is_none() {
+        bail!(
+            "this batch ended over an hour ago, and {} would be reused\nhint: give --fresh to ask again, --redo none to keep them, or --max-age to say how old one may be",
+            plural(outlook.old_reads, "old answer")
         );
     }
     Ok(())
 }
 
 fn as_it_was(flag: &str, before: &Sending, now: &Sending) -> String {
+    if let Some(flag) = flag.strip_suffix(SALTED) {
+        return format!("another value in --{flag}");
+    }
     match before.get(flag).map(String::as_str) {
         None => format!("no --{flag}"),
         Some("true") => format!("--{flag}"),

@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tracing::warn;
 
-use super::flags::{AttemptFlags, HandlerFlags, InputFlags, LimitFlags, OutputFlags, Surroundings};
+use super::flags::{
+    A_YEAR, AttemptFlags, HandlerFlags, InputFlags, LimitFlags, OutputFlags, Surroundings, duration,
+};
 use super::layers::Typed;
 use super::listing::Listing;
 use super::progress::Progress;
@@ -27,7 +30,7 @@ use crate::engine::sink::Sink;
 use crate::engine::store::Names;
 use crate::engine::worker::{self, Stop};
 use crate::files::state::queue::SqliteQueue;
-use crate::files::state::{Reach, Redo, Results, StateFile, Totals};
+use crate::files::state::{Reach, Redo, Results, StateFile, Totals, Wishes};
 use crate::files::{beside, input};
 use crate::http::target::Target;
 use crate::model::tally::Tally;
@@ -47,9 +50,12 @@ pub struct Args {
     /// Forget earlier runs' jobs and results, and start over
     #[arg(long, help_heading = AGAIN)]
     fresh: bool,
-    /// Send finished jobs again: the `dead`, or `all` with new keys; `none` keeps them though a setting has changed
+    /// Send finished jobs again: the `dead`, the writes that have `changed`, or `all` with new keys; `none` keeps them as they are
     #[arg(long, value_name = "WHICH", ignore_case = true, conflicts_with = "fresh", help_heading = AGAIN)]
     redo: Option<Redo>,
+    /// Send again each read whose answer is older than this
+    #[arg(long, value_name = "TIME", value_parser = duration(ms(0), A_YEAR), conflicts_with = "fresh", help_heading = AGAIN)]
+    max_age: Option<Duration>,
     /// Send only the file's first N jobs, as a trial; the full run then skips them
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..), help_heading = AGAIN)]
     first: Option<u64>,
@@ -102,7 +108,6 @@ impl Args {
                     queue: Names::LOCAL,
                     slots: settings.concurrency,
                     counts_tokens: limits.counts_tokens,
-
                     clock: &clock,
                 },
             )
@@ -116,7 +121,10 @@ impl Args {
             [&self.input.file, &path],
             self.handler.exports.save.is_some(),
         )?;
-        let staged = self.input.read(target.is_none()).await?;
+        let staged = self
+            .input
+            .read(target.is_none(), self.handler.bulk.settings().is_some())
+            .await?;
         if limits.counts_costs() && !limits.counts_tokens && !staged.has_costs && staged.count > 0 {
             warn!("no job has a cost, {COSTLESS}");
         }
@@ -136,8 +144,14 @@ impl Args {
             staged,
             target: target.as_ref().map_or("", Target::as_str),
             first: self.first,
-            sending: rerun::sending(typed, self.handler.stated()?),
-            redo: self.redo,
+            wishes: Wishes {
+                sending: rerun::sending(typed, self.handler.stated()?),
+                rules: self.handler.rules_for_results(),
+                is_idempotent: self.handler.is_idempotent(),
+                redo: self.redo,
+                max_age: self.max_age,
+                now: clock.now(),
+            },
         };
         if self.input.dry_run {
             let scratch = tempfile::tempdir()
@@ -245,7 +259,7 @@ async fn announce(state: &StateFile, batch: &str) -> Result<u64> {
     let in_doubt = state.in_doubt()?;
     if in_doubt > 0 {
         warn!(
-            "the last run was cut off, and {} may have reached the API already; each is sent again, and its result has a warning",
+            "the last run was cut off, and {} may have reached the API already; none goes again if that could do harm",
             plural(in_doubt, "write")
         );
     }
@@ -307,7 +321,10 @@ impl Run {
             queue: Arc::new(SqliteQueue::new(state.clone(), clock.clone())),
             handler,
             sink,
-            sharing: Sharing::Local(Arc::new(state)),
+            sharing: Sharing::Local {
+                store: Arc::new(state.clone()),
+                journal: Arc::new(state),
+            },
             limits,
             settings: worker::Settings {
                 until_empty: true,

@@ -154,6 +154,14 @@ impl Args {
             )
             .await?;
         let handler = self.adapted(handler)?;
+        let order = self.rows.order(
+            self.handler.target()?.is_none(),
+            self.handler.bulk.settings().is_some(),
+        )?;
+        let settings = worker::Settings {
+            order: order.unwrap_or_default(),
+            ..settings
+        };
         let scaling = self.scaling(settings.concurrency, Agent::find()?.is_some())?;
         self.answer_health_checks(&meter)?;
         if self.out.as_ref().is_some_and(Location::looks_like_a_sheet) {

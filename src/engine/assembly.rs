@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::fleet::report::Reporter;
 use super::gate::Gate;
 use super::handler::Handler;
+use super::journal::{Journal, SharedJournal};
 use super::limiter::{self, Budget, Limiter};
 use super::meter::Meter;
 use super::queue::Queue;
@@ -32,7 +33,10 @@ pub enum Sharing {
         names: Names,
     },
     /// The state file of a `run`.
-    Local(Arc<dyn Store>),
+    Local {
+        store: Arc<dyn Store>,
+        journal: Arc<dyn Journal>,
+    },
     /// Nowhere. Nothing is sent within a gap of `last_send`.
     Alone {
         last_send: Time,
@@ -88,6 +92,7 @@ impl Blueprint {
             async move { reporter.keep(&closing).await }.boxed()
         }));
         let cancellations = sharing.cancellations();
+        let journal = sharing.journal(&meter);
         let limiter = sharing.limiter(limits, &meter, &closing, &mut background);
         let patience = scopes::Settings {
             max_outage: settings.max_outage,
@@ -102,6 +107,7 @@ impl Blueprint {
             handler,
             sink,
             cancellations,
+            journal,
             meter,
         };
         let ended = closing.clone().drop_guard();
@@ -133,6 +139,21 @@ impl Sharing {
         })
     }
 
+    pub fn journal(&self, meter: &Meter) -> Arc<dyn Journal> {
+        let clock = meter.clock.clone();
+        match self {
+            Sharing::Fleet { table, names } => {
+                Arc::new(SharedJournal::new(table.clone(), &names.queue, clock))
+            }
+            Sharing::Local { journal, .. } => journal.clone(),
+            Sharing::Alone { .. } => Arc::new(SharedJournal::new(
+                Arc::new(Memory::default()),
+                Names::LOCAL,
+                clock,
+            )),
+        }
+    }
+
     fn reporter(&self, meter: &Meter) -> Option<Reporter> {
         match self {
             Sharing::Fleet { table, names } => Some(Reporter::new(
@@ -141,7 +162,7 @@ impl Sharing {
                 meter.clone(),
                 true,
             )),
-            Sharing::Local(store) => Some(Reporter::new(
+            Sharing::Local { store, .. } => Some(Reporter::new(
                 store.clone(),
                 Names::LOCAL,
                 meter.clone(),
@@ -151,7 +172,7 @@ impl Sharing {
         }
     }
 
-    /// Adds to `background tasks` the one without which the limiter grants nothing.
+    /// Adds to `background` the task without which the limiter grants nothing.
     pub fn limiter(
         self,
         limits: limiter::Settings,
@@ -167,7 +188,7 @@ impl Sharing {
                 background.push(async move { kept.keep(&closing).await }.boxed());
                 return budget;
             }
-            Sharing::Local(store) => (store, Time(0)),
+            Sharing::Local { store, .. } => (store, Time(0)),
             Sharing::Alone { last_send } => (Arc::new(Memory::default()), last_send),
         };
 

@@ -7,6 +7,7 @@ pub mod event;
 pub mod fleet;
 pub mod gate;
 pub mod handler;
+pub mod journal;
 pub mod limiter;
 pub mod meter;
 pub mod queue;

@@ -23,6 +23,9 @@ const NO_CERTIFICATE: [&str; 2] = [
     "<title>400 The SSL certificate error</title>",
 ];
 
+/// A gateway gave up on the API, which may still have acted. All but the first are Cloudflare's and proxies' own.
+const UNANSWERED: [u16; 5] = [504, 520, 524, 598, 599];
+
 pub struct Exchange<'a> {
     pub status: u16,
     pub headers: HeaderMap,
@@ -148,8 +151,9 @@ impl Exchange<'_> {
             Meaning::Failed(Fault::Unauthorized) if self.status != 401 => {
                 failed(Fault::Unauthorized, ", matching --unauthorized-on")
             }
-            // A gateway gave up waiting, so the API itself has not answered.
-            Meaning::Failed(fault) if self.status == 504 => failed(fault, "").reaching(Reach::Lost),
+            Meaning::Failed(fault) if UNANSWERED.contains(&self.status) => {
+                failed(fault, "").reaching(Reach::Lost)
+            }
             Meaning::Failed(fault) => Verdict::failed(
                 fault,
                 Cause {

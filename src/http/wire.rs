@@ -93,7 +93,7 @@ pub struct Expected {
     /// A file that is named as zipped. Servers label a stored one as if they had zipped it for the way.
     pub is_archive: bool,
     pub accepts_html: bool,
-    /// It answers a write that must not go again once the API has taken it.
+    /// It answers a write that must not go again once the API may have had it.
     pub is_final: bool,
 }
 
@@ -212,7 +212,13 @@ impl Wire {
         let mut expected = request.expected;
         expected.accepts_html |= request.headers.get_all(ACCEPT).iter().any(accepts);
         let sent = connection.send(outgoing(request)?).await;
-        let response = sent.map_err(|lost| after_loss(lost, &attempt.hop, secrets))?;
+        let response = sent.map_err(|lost| match lost {
+            // Nothing proves that the link closed before the request arrived.
+            Lost::Stale(why) if expected.is_final => {
+                after_loss(Lost::Closed(why), &attempt.hop, secrets)
+            }
+            lost => after_loss(lost, &attempt.hop, secrets),
+        })?;
         self.read(
             response,
             connection,
@@ -242,10 +248,10 @@ impl Wire {
         } = &self.settings;
         let is_success = head.status.is_success();
         let streams = *streams && is_success;
-        let reach = if is_success && expected.is_final {
-            Reach::Taken
-        } else {
-            Reach::Lost
+        let reach = match status {
+            200..300 if expected.is_final => Reach::Taken,
+            400..=503 => Reach::Answered,
+            _ => Reach::Lost,
         };
         let is_ruled_by_body = rules.read_body(status);
         let is_inspected = expected.is_inspected || is_ruled_by_body || rules.requires(status);
@@ -444,7 +450,10 @@ pub fn after_loss(lost: Lost, hop: &Hop, secrets: &Secrets) -> Verdict {
         }),
 
         Lost::Garbled(why) => failed(Fault::Error, "the reply is unreadable", &why, secrets),
-        Lost::Unsent(why) | Lost::Stale(why) | Lost::Closed(why) => {
+        Lost::Unsent(why) => {
+            failed(Fault::Unavailable, "no reply", &why, secrets).reaching(Reach::Answered)
+        }
+        Lost::Stale(why) | Lost::Closed(why) => {
             failed(Fault::Unavailable, "no reply", &why, secrets)
         }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::message::{Attribute, Message};
+use super::message::{Attribute, Message, key_of};
 
 const NOT_SNS: &str =
     "not an SNS envelope: it has no `Message`; with raw message delivery, leave --envelope out";
@@ -19,6 +19,8 @@ pub enum Envelope {
 
 #[derive(Deserialize)]
 struct Notification {
+    #[serde(rename = "MessageId")]
+    id: Option<String>,
     #[serde(rename = "Message")]
     message: String,
     #[serde(rename = "MessageAttributes", default)]
@@ -32,6 +34,8 @@ struct NotifiedAttribute {
 }
 
 pub struct Contents {
+    /// The same for each delivery of one event.
+    pub id: Option<String>,
     pub body: String,
     /// Those that SNS would have given the message itself, with raw delivery.
     pub attributes: Vec<Attribute>,
@@ -39,6 +43,7 @@ pub struct Contents {
 
 #[derive(Deserialize)]
 struct BusEvent {
+    id: Option<String>,
     detail: Box<RawValue>,
 }
 
@@ -47,6 +52,7 @@ impl Envelope {
         match self {
             Envelope::Sns => {
                 let Notification {
+                    id,
                     message,
                     attributes,
                 } = serde_json::from_str(text).map_err(|_| NOT_SNS)?;
@@ -54,14 +60,16 @@ impl Envelope {
                     .into_iter()
                     .map(|(name, attribute)| Attribute::of_text(&name, attribute.value));
                 Ok(Contents {
+                    id,
                     body: message,
                     attributes: attributes.collect(),
                 })
             }
             Envelope::Eventbridge => {
-                let BusEvent { detail } =
+                let BusEvent { id, detail } =
                     serde_json::from_str(text).map_err(|_| NOT_EVENTBRIDGE)?;
                 Ok(Contents {
+                    id,
                     body: detail.get().into(),
                     attributes: Vec::new(),
                 })
@@ -76,15 +84,20 @@ impl Envelope {
             return Ok(message.clone());
         }
         let Contents {
+            id,
             body,
             mut attributes,
         } = self.open(&message.body)?;
         attributes.extend(message.attributes.iter().cloned());
-        let opened = Message {
+        let mut opened = Message {
             body,
             ..message.clone()
         }
         .with_attributes(attributes);
+        // A copy that we made has its key already.
+        if let Some(id) = id.filter(|_| message.stamp.key == message.id) {
+            opened.stamp.key = key_of([&*id, &*opened.body]);
+        }
         opened.flaw.clone().map_or(Ok(opened), Err)
     }
 }

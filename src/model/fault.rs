@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::cause::Cause;
+use super::cause::{Cause, Kind};
 
 /// Why an attempt failed, as far as that decides who is to blame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,7 +61,7 @@ pub enum Reach {
     Answered,
     /// The API may have acted on it, and its answer is lost.
     Lost,
-    /// The API has acted on it, so it is never sent again.
+    /// The API has acted on it, or may have and must not twice. It is never sent again.
     Taken,
 }
 
@@ -78,6 +78,20 @@ impl Failure {
         self.reach != Reach::Unsent
     }
 
+    /// For a request that must not go twice.
+    pub fn of_final_write(self) -> Failure {
+        // A server refuses a client's certificate before it reads any request.
+        let is_turned_away = matches!(self.cause.kind, Some(Kind::Connection(_)));
+        if self.reach != Reach::Lost || is_turned_away {
+            return self;
+        }
+        Failure {
+            cause: self.cause.reworded(in_doubt),
+            reach: Reach::Taken,
+            ..self
+        }
+    }
+
     pub fn of_own_throttle(cause: &Cause) -> Failure {
         let cause =
             cause.reworded(|text| format!("{text}, again and again while other jobs passed"));
@@ -91,4 +105,11 @@ impl Failure {
             reach: Reach::Unsent,
         }
     }
+}
+
+/// The error of a write that the API may have acted on.
+pub fn in_doubt(why: &str) -> String {
+    format!(
+        "in doubt: {why}; see whether the API has it before you send it again, or give --idempotent"
+    )
 }

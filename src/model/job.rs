@@ -177,6 +177,24 @@ impl Job {
             .transpose()
     }
 
+    /// Whether the API would act on it twice, unless it honours a key that the user has not given.
+    pub fn is_final(&self) -> bool {
+        let is_key = |name: &String| name.trim().eq_ignore_ascii_case("idempotency-key");
+        let has_key = self.headers.iter().flat_map(Map::keys).any(is_key);
+        !has_key && self.method().is_ok_and(|method| !method.is_idempotent())
+    }
+
+    /// A hash of all that is sent.
+    pub fn request(&self) -> String {
+        let sent = Job {
+            id: None,
+            meta: None,
+            cost: None,
+            ..self.clone()
+        };
+        fingerprint(&[&json::compact(&sent.to_json())])
+    }
+
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("a job is JSON")
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 use url::Url;
 
 use super::cell::Kinds;
@@ -13,6 +14,7 @@ use super::name::name;
 use super::tenant::{self, Tenant};
 use super::time::Time;
 use super::tries::Tries;
+use super::write::Order;
 
 /// The attribute in which any producer names a message's tenant.
 pub const TENANT: &str = "drainer.tenant";
@@ -66,6 +68,18 @@ impl Message {
             flaw,
             ..Message::default()
         }
+    }
+
+    /// Whether a like message in its batch would be a producer's retry of it.
+    pub fn may_be_retried(&self, is_write: bool) -> bool {
+        let Stamp {
+            sent_at,
+            batch,
+            row,
+            ..
+        } = &self.stamp;
+        // `enqueue` counts each read that it sends, so each needs a result of its own.
+        sent_at.is_some() && batch.is_some() && (is_write || row.is_none())
     }
 
     /// Reads those that are meant for us.
@@ -148,6 +162,21 @@ pub struct Stamp {
     pub cost: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tenant: Option<Tenant>,
+    /// When it was first sent to SQS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent_at: Option<Time>,
+    /// Takes the place of the worker's `--order`, unless that is `any`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order: Option<Order>,
+    /// A later write replaces it, so it is done without being sent.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub superseded: bool,
+    /// In a state file: a later write to its record has been sent.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub overtaken: bool,
+    /// How often it was dead and went again.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub redrives: u32,
     /// How often in a row it has been sent back to wait for its tenant.
     #[serde(rename = "turns", skip_serializing_if = "is_zero")]
     pub deferrals: u32,
@@ -159,7 +188,7 @@ pub struct Stamp {
     pub next: Option<Step>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dead: Option<Box<Death>>,
-    /// In a state file: a run was killed while it held this write.
+    /// In a state file: a run was killed when it may have sent this write.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub in_doubt: bool,
     /// In a state file: names the settings that it was sent under, if they have changed since.
@@ -331,6 +360,8 @@ impl Stamp {
             new_key: with_new_key.then(nonce).or_else(|| self.new_key.clone()),
             history: self.history.revived(),
             deferrals: 0,
+            redrives: self.redrives.saturating_add(1),
+            in_doubt: false,
             tries: Tries::default(),
             under: self.under.clone().filter(|_| next.is_some()),
             next,
@@ -343,11 +374,19 @@ impl Stamp {
     pub fn redone(&self) -> Stamp {
         Stamp {
             next: None,
-            in_doubt: false,
             ..self.clone()
         }
         .revived(true)
     }
+}
+
+/// A key that is the same whenever `parts` are.
+pub fn key_of<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+    let hash = Sha256::digest(Vec::from_iter(parts).join("\0"));
+    let bytes = std::array::from_fn(|index| hash[index]);
+    uuid::Builder::from_random_bytes(bytes)
+        .into_uuid()
+        .to_string()
 }
 
 pub fn nonce() -> String {

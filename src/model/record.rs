@@ -10,6 +10,7 @@ use serde_json::value::RawValue;
 use super::cell::Kinds;
 use super::json;
 use super::tenant::Tenant;
+use super::time::Time;
 use super::tries::Tries;
 
 pub const VERSION: u32 = 1;
@@ -46,6 +47,14 @@ pub struct Saved {
     pub sha256: String,
 }
 
+/// Tells a producer's retry, which has another key, from another job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    /// Of its batch, id, tenant and request.
+    pub hash: String,
+    pub sent_at: Time,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
     pub id: String,
@@ -61,6 +70,9 @@ pub struct Record {
     pub page: Option<u32>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub last: bool,
+    /// With `--order latest`: it was not sent, because a later write replaces it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub superseded: bool,
     pub status: Option<u16>,
     pub attempts: u32,
     pub duration_ms: u64,
@@ -95,6 +107,8 @@ pub struct Record {
     pub row: Option<u64>,
     /// Tells a repeat of this job from another job with the same id.
     pub key: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub identity: Option<Identity>,
     pub finished_at: String,
     pub v: u32,
 }

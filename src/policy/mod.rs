@@ -7,3 +7,4 @@ pub mod limits;
 pub mod replies;
 pub mod sizing;
 pub mod tokens;
+pub mod writes;

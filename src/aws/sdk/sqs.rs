@@ -138,6 +138,7 @@ impl SqsApi for SdkQueue {
             .message_attribute_names("All")
             .message_system_attribute_names(System::ApproximateReceiveCount)
             .message_system_attribute_names(System::ApproximateFirstReceiveTimestamp)
+            .message_system_attribute_names(System::SentTimestamp)
             .message_system_attribute_names(System::MessageGroupId)
             .message_system_attribute_names(System::AwsTraceHeader);
         let reply = ask.send().await;
@@ -376,9 +377,9 @@ fn incoming(raw: types::Message) -> Message {
         },
     };
     let number = |name: System| system.get(&name).and_then(|text| text.parse::<u64>().ok());
-    Message {
+    let sent_at = number(System::SentTimestamp).map(|millis| Time(0) + ms(millis));
+    let mut message = Message {
         receipt: raw.receipt_handle.unwrap_or_default(),
-
         receive_count: number(System::ApproximateReceiveCount).unwrap_or(1) as u32,
         first_received: Time(0) + ms(number(System::ApproximateFirstReceiveTimestamp).unwrap_or(0)),
         group: system.remove(&System::MessageGroupId),
@@ -388,8 +389,9 @@ fn incoming(raw: types::Message) -> Message {
             raw.body.unwrap_or_default(),
             stamp.as_deref(),
         )
-    }
-    .with_attributes(own.into_iter().map(attribute).collect())
+    };
+    message.stamp.sent_at = message.stamp.sent_at.or(sent_at);
+    message.with_attributes(own.into_iter().map(attribute).collect())
 }
 
 fn whole_seconds(duration: Duration) -> i32 {

@@ -67,8 +67,8 @@ impl AttemptFlags {
             },
             max_outage: self.max_outage,
             grace: self.grace,
+            order: Default::default(),
             until_empty: false,
-
             expects_costs: false,
             expects_tenants: false,
         })

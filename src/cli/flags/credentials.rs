@@ -6,6 +6,7 @@ use tracing::warn;
 use super::certificates::CertificateFlags;
 use crate::cli::layers::Typed;
 use crate::files::input::unfilled;
+use crate::files::state::SALTED;
 use crate::http::credentials::{self, oauth};
 use crate::http::template::{Place, Reference, Template};
 use crate::http::tls::Tls;
@@ -91,6 +92,58 @@ impl CredentialFlags {
             ("query".into(), query.iter().map(parameter).collect()),
         ]
         .into())
+    }
+
+    /// All that says who sends the jobs, with the values of its variables. A secret kept elsewhere may rotate freely.
+    pub fn senders(&self, urls: [&Option<String>; 2]) -> Result<Typed> {
+        let variables = |text: &String| {
+            let value = |reference: Reference| match reference.place {
+                Place::Variable(name) => std::env::var(name).ok(),
+                Place::File(_) | Place::Aws(_) | Place::Command(_) => None,
+            };
+            anyhow::Ok(
+                template("a flag", text)?
+                    .references(None)
+                    .filter_map(value)
+                    .collect::<Vec<_>>(),
+            )
+        };
+        let client = [
+            &self.oauth_client_id,
+            &self.oauth_client_secret,
+            &self.oauth_refresh_token,
+        ];
+        let flags = [
+            ("header", Vec::from_iter(&self.header)),
+            ("query", Vec::from_iter(&self.query)),
+            (
+                "oauth-client-id",
+                client
+                    .into_iter()
+                    .flatten()
+                    .chain(&self.oauth_param)
+                    .collect(),
+            ),
+        ];
+        let mut senders = Typed::new();
+        for (flag, texts) in flags {
+            for text in texts {
+                let values = senders.entry(format!("{flag}{SALTED}")).or_default();
+                let (name, value) = text.split_once(':').unwrap_or(("", text));
+                values.push(format!(
+                    "{}:{} {}",
+                    name.to_lowercase(),
+                    value.trim(),
+                    variables(text)?.join(" ")
+                ));
+            }
+        }
+        // Another URL makes other jobs, so only its variables count.
+        for url in urls.into_iter().flatten() {
+            let values = variables(url)?;
+            senders.extend((!values.is_empty()).then(|| (format!("base-url{SALTED}"), values)));
+        }
+        Ok(senders)
     }
 
     pub async fn tls(&self) -> Result<Tls> {

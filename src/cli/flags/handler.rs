@@ -25,6 +25,7 @@ use crate::http::template::Template;
 use crate::http::{form, requests, wire};
 use crate::model::pointer::Pointer;
 use crate::model::time::{ms, secs};
+use crate::policy::replies::rules::Rules;
 
 const NO_HANDLER: &str = "nothing says what to do with a job\nhint: give --base-url https://api.example.com, or --forward or --exec";
 
@@ -52,7 +53,7 @@ pub struct HandlerFlags {
     /// Send a body that is an object as a form, as in a[b]=1&tags[0]=x
     #[arg(long, help_heading = "Requests")]
     form: bool,
-    /// A POST or PATCH that the API has taken may be sent again, because it only reads or the API honours Idempotency-Key
+    /// A POST or PATCH may be sent twice, because it only reads or the API honours Idempotency-Key
     #[arg(long, help_heading = "Requests")]
     idempotent: bool,
     #[command(flatten)]
@@ -65,7 +66,6 @@ pub struct HandlerFlags {
         help_heading = "Replies"
     )]
     require: Vec<Pointer>,
-
     /// A 202 must name an operation to poll: in its headers, or in its body, as in --poll-202='/tasks/{/taskUid}'
     #[arg(long, value_name = "URL", num_args = 0..=1, require_equals = true, default_missing_value = "true", help_heading = "Replies")]
     poll_202: Option<Naming>,
@@ -74,7 +74,6 @@ pub struct HandlerFlags {
     poll_deadline: Duration,
     #[command(flatten)]
     pub exports: ExportFlags,
-
     #[command(flatten)]
     pub bulk: BulkFlags,
 }
@@ -86,8 +85,20 @@ impl HandlerFlags {
             .credentials
             .stated()?
             .into_iter()
+            .chain(self.credentials.senders([&self.base_url, &self.proxy_to])?)
             .chain(self.exports.stated())
             .collect())
+    }
+
+    /// The rules, if the replies that they judge are the jobs' results.
+    pub fn rules_for_results(&self) -> Option<Rules> {
+        let mut rules = self.replies.rules();
+        rules.required.clone_from(&self.require);
+        self.proxy_to.is_none().then_some(rules)
+    }
+
+    pub fn is_idempotent(&self) -> bool {
+        self.idempotent
     }
 
     pub fn runs_commands(&self) -> bool {
@@ -221,7 +232,6 @@ pub struct Surroundings<'a> {
     pub queue: &'a str,
     pub slots: usize,
     pub counts_tokens: bool,
-
     pub clock: &'a Clock,
 }
 

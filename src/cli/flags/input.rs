@@ -25,7 +25,6 @@ pub struct InputFlags {
     /// A workbook's sheet [default: the one that has the columns]
     #[arg(long, value_name = "NAME")]
     sheet: Option<String>,
-
     /// The line of a table's header [default: the first with content, unless it is a title]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1000))]
     header_line: Option<u64>,
@@ -53,7 +52,7 @@ pub struct InputFlags {
 
 impl InputFlags {
     /// `is_opaque` if the jobs are messages for the user's own code.
-    pub async fn read(&self, is_opaque: bool) -> Result<Staged> {
+    pub async fn read(&self, is_opaque: bool, is_bulk: bool) -> Result<Staged> {
         let settings = input::Settings {
             shape: self.rows.shape(is_opaque)?,
             envelope: self.envelope,
@@ -64,6 +63,7 @@ impl InputFlags {
             encoding: self.encoding,
             sheet: self.sheet.clone(),
             conditions: self.conditions.clone(),
+            order: self.rows.order(is_opaque, is_bulk)?,
         };
         let source = Source::open(&self.file).await?;
         let mut progress = Progress::new();

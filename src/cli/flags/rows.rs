@@ -11,6 +11,7 @@ use crate::files::input::{
 };
 use crate::model::job::Job;
 use crate::model::text::printable;
+use crate::model::write::Order;
 
 const LARGEST_TEMPLATE: u64 = 1 << 20;
 
@@ -41,6 +42,14 @@ pub struct RowFlags {
     /// The column that holds each job's tenant
     #[arg(long, value_name = "COLUMN")]
     tenant_column: Option<String>,
+    /// How PUTs, PATCHes and DELETEs of one URL go: one at a time and in order, only the `latest`, or in `any` order [default: strict]
+    #[arg(
+        long,
+        value_name = "HOW",
+        ignore_case = true,
+        help_heading = "Requests"
+    )]
+    order: Option<Order>,
 }
 
 impl RowFlags {
@@ -75,6 +84,30 @@ impl RowFlags {
             cost_column: self.cost_column.clone(),
             tenant_column: self.tenant_column.clone(),
         })))
+    }
+
+    /// As given, or as follows from the other flags.
+    pub fn order(&self, is_opaque: bool, is_bulk: bool) -> Result<Option<Order>> {
+        ensure!(
+            !is_opaque || self.order.is_none(),
+            "--order is for requests, and your own code makes its own\nhint: leave it out"
+        );
+        ensure!(
+            !is_bulk || self.order.is_none_or(|order| order == Order::Any),
+            "with --bulk one URL takes many records, so they go in any order\nhint: leave out --order"
+        );
+        let has_one_url = self
+            .url_template
+            .as_ref()
+            .is_some_and(|url| url.columns().next().is_none());
+        Ok(self
+            .order
+            .or((is_bulk || has_one_url).then_some(Order::Any)))
+    }
+
+    /// As it would be typed again.
+    pub fn order_flag(order: Option<Order>) -> String {
+        as_typed([("--order", &order.map(|it| format!("{it:?}").to_lowercase()))])
     }
 
     fn header_templates(&self) -> Result<Vec<HeaderTemplate>> {

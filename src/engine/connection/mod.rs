@@ -9,4 +9,4 @@ mod pool;
 
 pub use self::link::{Body, Dialed, Dialer, Link, Lost, whole_body};
 pub use self::notice::Notice;
-pub use self::pool::{Connection, Pool, Starts};
+pub use self::pool::{Connection, Idleness, Pool, Starts};

@@ -30,17 +30,34 @@ pub struct Starts {
     pub per_second: f64,
 }
 
+/// How long a link may have been idle, for a request that cannot be sent again if the link is closed under it.
+#[derive(Clone, Copy)]
+pub struct Idleness {
+    pub when_taken: Duration,
+    pub when_used: Duration,
+}
+
 struct Entry {
     link: Arc<dyn Link>,
     is_multiplexed: bool,
     busy: usize,
     opened_at: Instant,
     used_at: Option<Instant>,
+    /// When it opened, or a request on it last ended.
+    active_at: Instant,
 }
 
 impl Entry {
     fn room(&self) -> usize {
         self.link.capacity().saturating_sub(self.busy)
+    }
+
+    fn idle_for(&self) -> Duration {
+        if self.busy == 0 {
+            self.active_at.elapsed()
+        } else {
+            Duration::ZERO
+        }
     }
 }
 
@@ -74,6 +91,8 @@ struct State {
     /// The server retires its HTTP/2 links, so the next is kept ready.
     keeps_spare: bool,
     swept_at: Option<Instant>,
+    /// What the last request asked for.
+    idleness: Option<Idleness>,
 }
 
 impl State {
@@ -146,14 +165,33 @@ impl State {
         }
     }
 
+    fn is_fresh(&self, entry: &Entry) -> bool {
+        self.idleness
+            .is_none_or(|most| entry.idle_for() <= most.when_taken)
+    }
+
     fn take(&mut self, new_since: Option<Instant>) -> Option<Result<Way, Cause>> {
+        while let Some(id) = self
+            .with_room
+            .first()
+            .copied()
+            .filter(|id| !self.is_fresh(&self.links[id]))
+        {
+            self.remove(id);
+        }
         let is_new = |entry: &Entry| entry.used_at.is_none() || Some(entry.opened_at) >= new_since;
-        let is_fit = |id: &u64| is_new(&self.links[id]) && self.links[id].room() > 0;
+        let is_fit = |id: &u64| {
+            let entry = &self.links[id];
+            is_new(entry) && self.is_fresh(entry) && entry.room() > 0
+        };
         let Some(id) = self.with_room.iter().copied().find(is_fit) else {
             self.failures.retain(FailedDial::is_recent);
             return self.failures.pop_front().map(|failure| Err(failure.cause));
         };
         let entry = self.links.get_mut(&id)?;
+        let fresh_until = self
+            .idleness
+            .map(|most| Instant::now() + most.when_used.saturating_sub(entry.idle_for()));
         entry.busy += 1;
         if entry.room() == 0 {
             self.with_room.remove(&id);
@@ -161,6 +199,7 @@ impl State {
         Some(Ok(Way {
             id,
             link: entry.link.clone(),
+            fresh_until,
         }))
     }
 }
@@ -200,7 +239,8 @@ impl Pool {
     /// Whether [`Pool::connection`] would end at once.
     pub fn is_ready(&self) -> bool {
         let state = self.state.lock();
-        state.with_room.iter().any(|id| state.links[id].room() > 0)
+        let is_fit = |entry: &Entry| entry.room() > 0 && state.is_fresh(entry);
+        state.with_room.iter().any(|id| is_fit(&state.links[id]))
             || state.failures.iter().any(FailedDial::is_recent)
     }
 
@@ -229,7 +269,9 @@ impl Pool {
     pub async fn connection(
         self: &Arc<Self>,
         new_since: Option<Instant>,
+        idleness: Option<Idleness>,
     ) -> Result<Connection, Cause> {
+        self.state.lock().idleness = idleness;
         self.state.lock().askers += 1;
         let _asker = Asker(self);
         loop {
@@ -281,6 +323,7 @@ impl Pool {
                     busy: 0,
                     opened_at: Instant::now(),
                     used_at: None,
+                    active_at: Instant::now(),
                 },
             );
             state.with_room.insert(state.opened);
@@ -328,6 +371,7 @@ impl Drop for Asker<'_> {
 struct Way {
     id: u64,
     link: Arc<dyn Link>,
+    fresh_until: Option<Instant>,
 }
 
 /// Room for one request, handed back when dropped. The default is for a handler that needs none.
@@ -336,6 +380,7 @@ pub struct Connection {
     taken: Option<(Arc<Pool>, Way)>,
     /// An exchange has begun and not ended, so an HTTP/1 link is of no more use.
     is_spoiled: bool,
+    was_used: bool,
     written: Notice,
     /// After this its permit is stale.
     use_by: Option<Instant>,
@@ -371,16 +416,21 @@ impl Connection {
 
     /// Ends if the connection stops being worth a permit.
     pub async fn lost(&self) {
-        match &self.taken {
-            None => std::future::pending().await,
-
-            Some((pool, Way { id, link })) => loop {
+        let Some((pool, way)) = &self.taken else {
+            return std::future::pending().await;
+        };
+        let closed = async {
+            loop {
                 let changed = pool.changed.notified();
-                if link.capacity() == 0 || !pool.state.lock().links.contains_key(id) {
+                if way.link.capacity() == 0 || !pool.state.lock().links.contains_key(&way.id) {
                     return;
                 }
                 changed.await;
-            },
+            }
+        };
+        match way.fresh_until {
+            Some(until) => _ = tokio::time::timeout_at(until, closed).await,
+            None => closed.await,
         }
     }
 
@@ -389,7 +439,8 @@ impl Connection {
             return Err(Lost::Unsent("its permit went stale".into()));
         }
         self.is_spoiled = true;
-        let (pool, Way { id, link }) = self
+        self.was_used = true;
+        let (pool, Way { id, link, .. }) = self
             .taken
             .as_ref()
             .expect("a handler that sends has a pool");
@@ -416,7 +467,7 @@ impl Drop for Connection {
     fn drop(&mut self) {
         // A request that was never written counts all the same, or the pace would wait for it for ever.
         self.written.waive();
-        let Some((pool, Way { id, link })) = self.taken.take() else {
+        let Some((pool, Way { id, link, .. })) = self.taken.take() else {
             return;
         };
         pool.change(|state| {
@@ -424,6 +475,9 @@ impl Drop for Connection {
                 return;
             };
             entry.busy -= 1;
+            if self.was_used {
+                entry.active_at = Instant::now();
+            }
             let has_carried = entry.used_at.is_some();
             if has_carried && (link.capacity() == 0 || (self.is_spoiled && !entry.is_multiplexed)) {
                 state.retire(id);

@@ -13,7 +13,8 @@ use crate::model::message::nonce;
 use crate::model::tally::Tally;
 use crate::model::time::{Time, secs};
 
-const KEPT_FOR: Duration = secs(90 * 86_400);
+const MOST_FILES: usize = 1000;
+pub const KEPT_FOR: Duration = secs(90 * 86_400);
 /// How many of the latest additions an item remembers. A repeat comes within seconds.
 const REMEMBERED: usize = 12;
 
@@ -124,6 +125,26 @@ impl Addition {
             counter.count = counter.count.plus(self.count);
             counter.added.insert(0, self.token.clone());
             counter.added.truncate(REMEMBERED);
+        }
+    }
+}
+
+/// The digests of the latest files that `enqueue` has sent whole under one batch's name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Files {
+    digests: Vec<String>,
+}
+
+impl Files {
+    pub fn has(&self, digest: &str) -> bool {
+        self.digests.iter().any(|other| other == digest)
+    }
+
+    pub fn add(&mut self, digest: &str) {
+        if !self.has(digest) {
+            self.digests.insert(0, digest.into());
+            self.digests.truncate(MOST_FILES);
         }
     }
 }

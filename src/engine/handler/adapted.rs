@@ -28,12 +28,17 @@ impl<F: Fn(&Message) -> Result<Message, String> + Send + Sync> Handler for Adapt
         };
         let summary = self.inner.inspect(&adapted);
         let Stamp {
-            id, cost, batch, ..
+            id,
+            cost,
+            batch,
+            key,
+            ..
         } = adapted.stamp;
         Summary {
             id: id.or(summary.id),
             cost: cost.or(summary.cost),
             batch,
+            key: summary.key.or(Some(key)),
             ..summary
         }
     }

@@ -7,9 +7,12 @@ use serde_json::value::RawValue;
 
 use super::Summary;
 use crate::engine::event::About;
+use crate::model::job::fingerprint;
 use crate::model::message::{Message, Stamp, Step};
-use crate::model::tenant::Owner;
+use crate::model::record::Identity;
+use crate::model::tenant::{Owner, Tenant};
 use crate::model::time::Time;
+use crate::model::write::Write;
 use crate::policy::bulk::Piece;
 
 /// Jobs in bulk are so many that what each takes beside its message counts too.
@@ -30,6 +33,8 @@ pub struct Held {
     pub refusal: Option<String>,
     pub cost: u64,
     pub piece: Option<Piece>,
+    pub write: Option<Arc<Write>>,
+    pub identity: Option<Box<Identity>>,
     pub received_at: Time,
     _bytes: Arc<Counted>,
 }
@@ -38,10 +43,28 @@ impl Held {
     pub fn new(number: u64, message: Message, summary: Summary, bytes: &Bytes, now: Time) -> Held {
         let mut stamp = message.stamp.clone();
         stamp.batch = stamp.batch.or(summary.batch);
+        stamp.key = summary.key.unwrap_or(stamp.key);
+        // SQS's own redrive leaves a dead letter's stamp as it is.
+        stamp.redrives += u32::from(stamp.dead.take().is_some());
         let id = stamp.id.clone().or(summary.id);
+        let identity = || {
+            let tenant = summary.tenant.as_ref().map_or("", Tenant::as_str);
+            let parts = [
+                stamp.batch.as_deref()?,
+                id.as_deref()?,
+                tenant,
+                summary.request.as_deref()?,
+            ];
+            Some(Box::new(Identity {
+                hash: fingerprint(&parts),
+                sent_at: stamp.sent_at?,
+            }))
+        };
         let overhead = summary.piece.as_ref().map_or(0, |_| OVERHEAD);
         Held {
             number,
+            identity: identity(),
+            write: summary.write.map(Arc::new),
             id: id.unwrap_or_else(|| stamp.key.clone()),
             tenant: summary.tenant,
             url: summary.url,
@@ -62,6 +85,20 @@ impl Held {
             batch: self.stamp.batch.as_deref(),
             tenant: self.tenant.as_ref(),
         }
+    }
+
+    /// Whether its next request is its own write, and no later step.
+    pub fn is_unsent_write(&self) -> bool {
+        self.write.is_some() && self.stamp.next.is_none()
+    }
+
+    /// Whether its next request must not go twice.
+    pub fn is_final(&self) -> bool {
+        let is_own = |step: &Step| {
+            step.is_page() && step.page.as_ref().is_some_and(|page| page.cursor.is_some())
+        };
+        self.write.as_ref().is_some_and(|write| write.is_final)
+            && self.stamp.next.as_ref().is_none_or(is_own)
     }
 
     /// A job pays its cost when it is submitted, and again only for each page.

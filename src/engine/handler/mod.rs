@@ -22,11 +22,12 @@ pub use self::output::{MaxBody, Output, SMALL};
 
 use super::connection::{Connection, Pool};
 use super::gate::Gate;
+use crate::model::write::Write;
 use crate::policy::failures::ticket::{Outcome, Role};
 
 use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault, Reach};
-use crate::model::job::Opaque;
+use crate::model::job::{Opaque, fingerprint};
 use crate::model::json;
 use crate::model::message::{Message, Step};
 use crate::model::secrets::Secrets;
@@ -45,6 +46,11 @@ pub struct Summary {
     pub tenant: Option<Tenant>,
     /// For a message that names its batch only inside an envelope.
     pub batch: Option<String>,
+    /// For an event, whose every delivery is a new message.
+    pub key: Option<String>,
+    /// A hash of what is sent, if a producer may have sent it twice.
+    pub request: Option<String>,
+    pub write: Option<Write>,
     /// Set if it can share a request.
     pub piece: Option<Piece>,
     /// Why it can never be sent.
@@ -71,13 +77,13 @@ impl Summary {
         let Opaque { id, cost, tenant } = Opaque::read(&message.body);
         Summary {
             id,
-            url: None,
+            request: message
+                .may_be_retried(false)
+                .then(|| fingerprint(&[&message.body])),
             meta: Some(json::raw_or_string(&message.body)),
             cost,
             tenant: message.tenant.clone().or(tenant),
-            batch: None,
-            piece: None,
-            refusal: None,
+            ..Summary::default()
         }
     }
 }

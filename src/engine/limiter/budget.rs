@@ -41,6 +41,8 @@ pub trait Pace: Send + 'static {
     /// Takes a tick, or says when to ask again.
     fn admit(&mut self, spacing: Spacing, control: &Control, now: Time) -> Due;
 
+    fn next_tick(&self, now: Time) -> Option<Time>;
+
     /// The request of a tick has gone to the socket.
     fn written(&mut self, now: Time);
 
@@ -638,6 +640,7 @@ impl<P: Pace> Limiter for Budget<P> {
             ceiling: state.ceiling,
             whole_per_second: state.spacing.per_second(),
             own_per_second: state.own_per_second() + f64::from(self.settings.burst - 1),
+            next_permit: state.pace.next_tick(now),
             room: state.cap(now).saturating_sub(state.open),
             blocker: blockers
                 .into_iter()

@@ -78,6 +78,10 @@ impl Pace for Local {
         self.pacer.admit(now)
     }
 
+    fn next_tick(&self, now: Time) -> Option<Time> {
+        Some(self.pacer.due(now))
+    }
+
     fn written(&mut self, now: Time) {
         self.pacer.written(now);
         self.last_send = self.last_send.max(now);

@@ -104,6 +104,10 @@ impl Pace for Shared {
         self.reserver.admit(spacing, now)
     }
 
+    fn next_tick(&self, now: Time) -> Option<Time> {
+        self.reserver.next_tick(now)
+    }
+
     /// The next tick may be another task's, so nothing can be pushed back.
     fn written(&mut self, _: Time) {}
 

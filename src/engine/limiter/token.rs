@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::{Settings, Tenants};
+use crate::engine::connection::Idleness;
 use crate::engine::connection::{Connection, Pool};
 use crate::engine::event::{About, Event};
 use crate::engine::meter::{Blocker, Meter};
@@ -68,6 +69,8 @@ pub struct Outlook {
     pub own_per_second: f64,
     /// How fast they come while they do: a task of a fleet gets runs of them at the whole rate.
     pub whole_per_second: f64,
+    /// When this process next gets one, if that is known.
+    pub next_permit: Option<Time>,
     /// How many more requests may be open.
     pub room: usize,
     pub blocker: Option<Blocker>,
@@ -82,6 +85,7 @@ pub struct PermitRequest {
     /// Where its connection comes from, if it needs one, and since when that must be new.
     pub pool: Option<Arc<Pool>>,
     pub new_since: Option<Instant>,
+    pub idleness: Option<Idleness>,
     /// Its host is its tenant's own, so no other caller may wait for its handshake.
     pub connects_first: bool,
     /// Whether it can take another permit, should this one go stale before it is written.
@@ -97,7 +101,9 @@ impl PermitRequest {
             let cause = cause.reworded(|why| excerpt(&format!("cannot connect: {why}"), 200));
             Failure::unsent(Fault::Unavailable, cause)
         };
-        pool.connection(self.new_since).await.map_err(unreachable)
+        pool.connection(self.new_since, self.idleness)
+            .await
+            .map_err(unreachable)
     }
 }
 

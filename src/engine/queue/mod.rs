@@ -77,6 +77,8 @@ pub struct Ack {
     pub fate: Fate,
     /// It is dead, and becomes no dead letter.
     pub is_cancelled: bool,
+    /// For a write, its number in the worker's hand.
+    pub write: Option<u64>,
     /// Whether the worker is still renewing the lease that `receipt` belongs to.
     pub has_lease: bool,
     pub progress: Progress,
@@ -92,6 +94,7 @@ impl Ack {
             stamp,
             fate,
             is_cancelled: false,
+            write: None,
             has_lease: true,
             progress: Progress::Pending,
             _room: None,
@@ -110,7 +113,7 @@ impl Ack {
     pub fn result(&self) -> Option<Arc<str>> {
         match &self.fate {
             Fate::Ended { result, .. } | Fate::Paged { result, .. } => Some(result.clone()),
-            Fate::Returned { .. } => None,
+            Fate::Returned { .. } | Fate::Repeated => None,
         }
     }
 }
@@ -129,6 +132,8 @@ pub enum Fate {
     Returned {
         after: Duration,
     },
+    /// A twin has ended the job. Only for a queue that can deliver one twice.
+    Repeated,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -48,11 +48,14 @@ impl<T: Serialize + DeserializeOwned + Default + Clone + PartialEq> Document<T> 
         }
     }
 
-    pub fn expiring(self, at: Time) -> Document<T> {
-        Document {
-            expires: Some(at),
-            ..self
-        }
+    pub fn expiring(mut self, at: Time) -> Document<T> {
+        self.expire(at);
+        self
+    }
+
+    /// From its next change.
+    pub fn expire(&mut self, at: Time) {
+        self.expires = Some(at);
     }
 
     pub fn item(&self) -> &Item {

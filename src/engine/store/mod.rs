@@ -128,6 +128,22 @@ pub mod keys {
         format!("tasks#{queue}#{shard}")
     }
 
+    pub fn write(queue: &str, name: &str) -> String {
+        format!("write#{queue}#{name}")
+    }
+
+    pub fn record(queue: &str, record: &str) -> String {
+        format!("record#{queue}#{record}")
+    }
+
+    pub fn alive(queue: &str, task: &str) -> String {
+        format!("alive#{queue}#{task}")
+    }
+
+    pub fn files(queue: &str, batch: &str) -> String {
+        format!("batch#{queue}#{batch}#files")
+    }
+
     pub fn batch(queue: &str, batch: &str, shard: usize) -> String {
         format!("batch#{queue}#{batch}#{shard}")
     }

@@ -14,7 +14,9 @@ use super::settings::Parts;
 use crate::engine::event::Event;
 use crate::engine::meter::Meter;
 use crate::engine::queue::{Ack, Fate, Progress, Queue, Traits};
+use crate::model::record::Ending;
 use crate::model::time::Time;
+use crate::policy::writes::Settled;
 
 pub struct Told {
     batch: Vec<Ack>,
@@ -27,6 +29,8 @@ pub struct Acknowledger {
     meter: Meter,
     pub backlog: Backlog,
     pub calls: Calls<Told>,
+    /// What became of writes, by their numbers, for their claims.
+    pub settled: Vec<(u64, Settled)>,
 }
 
 impl Acknowledger {
@@ -37,6 +41,7 @@ impl Acknowledger {
             meter: parts.meter.clone(),
             backlog: Backlog::default(),
             calls: Calls::new(),
+            settled: Vec::new(),
         }
     }
 
@@ -45,6 +50,16 @@ impl Acknowledger {
     }
 
     pub fn push(&mut self, ack: Ack, now: Time) {
+        // Its result is stored, so a second delivery has nothing left to do.
+        if matches!(
+            ack.fate,
+            Fate::Ended {
+                ending: Ending::Done,
+                ..
+            }
+        ) {
+            self.settled.extend(ack.write.zip(Some(Settled::Done)));
+        }
         self.backlog.push(ack, now);
     }
 
@@ -103,7 +118,7 @@ impl Acknowledger {
                 (Progress::Acknowledged, Fate::Returned { after }) => {
                     receiver.expect_back(now + *after)
                 }
-                (Progress::Acknowledged, Fate::Paged { .. }) => {}
+                (Progress::Acknowledged, Fate::Paged { .. } | Fate::Repeated) => {}
                 _ if tries_again => {
                     again.push(ack);
                     continue;
@@ -117,13 +132,34 @@ impl Acknowledger {
                 }
             }
             self.backlog.forget(&ack);
+            self.settle(&ack);
             // A returned message's lease has ended already, and any lease under its id is a new one.
-            if matches!(ack.fate, Fate::Ended { .. }) {
+            if matches!(ack.fate, Fate::Ended { .. } | Fate::Repeated) {
                 leases.end(&ack.message.id);
             }
         }
         self.backlog.put_back(again);
         outcome
+    }
+
+    /// A write has ended only once the queue has its dead letter, or its copy with the next step.
+    fn settle(&mut self, ack: &Ack) {
+        let Some(number) = ack.write else { return };
+        let has_ended = match ack.fate {
+            Fate::Ended { .. } => true,
+            Fate::Returned { .. } => ack.stamp.next.is_some(),
+            Fate::Paged { .. } | Fate::Repeated => return,
+        };
+        let is_stored =
+            ack.progress != Progress::Pending && self.queue.can_store(&ack.message, &ack.stamp);
+        self.settled.push((
+            number,
+            if has_ended && is_stored {
+                Settled::Ended
+            } else {
+                Settled::Lost
+            },
+        ));
     }
 }
 

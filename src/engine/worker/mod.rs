@@ -4,13 +4,12 @@
 //! [`acknowledge`]. Each owns its jobs and its calls. One task owns them all, so nothing is locked.
 
 mod acknowledge;
-
 mod backlog;
 mod calls;
 mod cancellations;
+mod claims;
 mod departures;
 mod gauges;
-
 mod judge;
 mod leases;
 mod onward;
@@ -36,6 +35,7 @@ use anyhow::Result;
 use self::acknowledge::Acknowledger;
 use self::send::{Answered, Running, Sender};
 use super::gate::Gate;
+use super::handler::Verdict;
 use super::limiter::Clearance;
 use crate::model::tenant::Owner;
 use crate::policy::failures::judge::Pending;
@@ -155,6 +155,9 @@ impl Worker {
         self.scheduler
             .look_around(self.sender.slots(), &self.gate.scopes(), now);
         self.pass_on_departures(now);
+        for (number, settled) in self.acknowledger.settled.drain(..) {
+            self.scheduler.claims.settle(number, settled);
+        }
 
         let is_clogged = self.is_clogged();
         self.scheduler.announce(!is_clogged);
@@ -191,12 +194,16 @@ impl Worker {
 
     /// Takes every reply that has come, since the rest of a step costs as much for one as for many.
     fn judge(&mut self, first: Answered, now: Time) -> Result<()> {
-        for answered in [first]
+        for mut answered in [first]
             .into_iter()
             .chain(std::iter::from_fn(|| self.sender.answer_now()))
         {
             let ticket = &answered.running.permit.ticket;
             self.scheduler.answered(&ticket.owner, now - ticket.sent_at);
+            answered.doubt_if_final();
+            for (job, verdict) in answered.verdicts() {
+                self.scheduler.claims.answered(job, verdict, now);
+            }
             self.judging.take(answered, now)?;
         }
         Ok(())
@@ -217,6 +224,7 @@ impl Worker {
         match news {
             News::Cleared(owner, clearance) => self.start(&owner, clearance?, now),
             News::Cancelled(reading) => self.scheduler.take_cancellations(reading)?,
+            News::Claimed(news) => self.scheduler.take_claims(news, now)?,
             News::Changed => {}
         }
         Ok(())
@@ -243,6 +251,10 @@ impl Worker {
             Ok(connection) => self.sender.send(running, connection),
             Err(failure) => {
                 self.scheduler.answered(owner, Duration::ZERO);
+                let verdict = Verdict::Failed(failure.clone());
+                for job in running.request.jobs() {
+                    self.scheduler.claims.answered(job, &verdict, now);
+                }
                 self.judging.barred(running, failure, now);
             }
         }

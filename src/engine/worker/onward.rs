@@ -31,6 +31,8 @@ pub enum Departure {
     Ended(Ended),
     /// It is dead, and no dead letter.
     Cancelled(Arc<Held>),
+    /// A twin has its result, and this message is only deleted.
+    Repeated(Arc<Held>),
     /// A page that is not its job's last. The job itself stays, and `next` is its stamp from here on.
     Paged {
         page: Ended,

@@ -13,14 +13,14 @@ use super::leases::Leases;
 use super::onward::{Departure, Ended};
 use super::settings::Parts;
 use crate::engine::event::{Event, of_job};
-use crate::engine::handler::Output;
+use crate::engine::handler::{Held, Output};
 use crate::engine::meter::Meter;
 use crate::engine::queue::{Ack, Fate};
 use crate::engine::sink::Sink;
 use crate::model::error::is_transient;
 use crate::model::json;
 use crate::model::message::{Death, Stamp};
-use crate::model::record::{self, Encoding, Record};
+use crate::model::record::{self, Encoding, Ending, Record};
 use crate::model::text::excerpt;
 use crate::model::time::Time;
 
@@ -77,11 +77,10 @@ impl Recorder {
                 let number = page.output.page.unwrap_or(1);
                 self.ack(page, *next, Some(number), now)
             }
-            Departure::Returned { job, due } => Ack::new(
-                job.message.clone(),
-                job.stamp.clone(),
-                Fate::Returned { after: due - now },
-            ),
+            Departure::Returned { job, due } => {
+                ack_of(&job, job.stamp.clone(), Fate::Returned { after: due - now })
+            }
+            Departure::Repeated(job) => ack_of(&job, job.stamp.clone(), Fate::Repeated),
         };
         if self.queue_keeps_results {
             // The sink has only a copy, and a slow reader must not keep a result from being safe.
@@ -136,20 +135,17 @@ impl Recorder {
                 batch: stamp.batch.as_deref(),
             });
         }
-        let message = ended.job.message.clone();
-        let _room = ended.output.room.take();
+        let mut ack = ack_of(&ended.job, stamp, Fate::Repeated);
+        ack._room = ended.output.room.take();
         let ending = ended.ending();
         let is_kept = self.sink.is_some() || self.queue_keeps_results;
         let result = is_kept.then(|| record_of(ended, earlier_page.is_none(), now).to_line());
         let result = result.unwrap_or_default().into();
-        let fate = match earlier_page {
+        ack.fate = match earlier_page {
             Some(page) => Fate::Paged { page, result },
             None => Fate::Ended { ending, result },
         };
-        Ack {
-            _room,
-            ..Ack::new(message, stamp, fate)
-        }
+        ack
     }
 
     /// Writes what is due, one call at a time. Returns when to be called again.
@@ -210,6 +206,13 @@ impl Recorder {
     }
 }
 
+fn ack_of(job: &Held, stamp: Stamp, fate: Fate) -> Ack {
+    Ack {
+        write: job.write.as_ref().map(|_| job.number),
+        ..Ack::new(job.message.clone(), stamp, fate)
+    }
+}
+
 /// A queue that keeps no results has no use for a page.
 fn pass_on(ack: Ack, next: &mut Acknowledger, now: Time) {
     if !matches!(ack.fate, Fate::Paged { .. }) {
@@ -240,6 +243,11 @@ fn record_of(ended: Ended, ends_job: bool, now: Time) -> Record {
         encoding: is_base64.then_some(Encoding::Base64),
         row: job.stamp.row,
         outcome,
+        superseded: job.stamp.superseded && status.is_none() && outcome == Ending::Done,
+        identity: job
+            .identity
+            .filter(|_| job.stamp.row.is_none())
+            .map(|identity| *identity),
         page,
         last: ends_job && page.is_some(),
         status,

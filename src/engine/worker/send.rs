@@ -13,7 +13,7 @@ use super::settings::{Parts, Settings};
 use crate::engine::connection::Connection;
 use crate::engine::event::Event;
 use crate::engine::gate::Permit;
-use crate::engine::handler::{Handler, Reply, Verdict};
+use crate::engine::handler::{Handler, Held, Reply, Verdict};
 use crate::engine::meter::Meter;
 use crate::model::fault::{Fault, Reach};
 use crate::model::text::span;
@@ -24,13 +24,37 @@ use crate::policy::limits::demand::Slots;
 /// A request that has been sent.
 pub struct Running {
     pub request: Request,
-
     pub permit: Permit,
 }
 
 pub struct Answered {
     pub running: Running,
     pub reply: Reply,
+}
+
+impl Answered {
+    /// A write that must not go twice, and has no answer, is in doubt.
+    pub fn doubt_if_final(&mut self) {
+        if let Verdict::Failed(failure) = &mut self.reply.verdict
+            && self.running.request.first().is_final()
+        {
+            *failure = failure.clone().of_final_write();
+        }
+    }
+
+    /// What the reply means for each job.
+    pub fn verdicts(&self) -> impl Iterator<Item = (&Held, &Verdict)> {
+        let verdict = |index: usize| match &self.reply.verdict {
+            Verdict::Each(answers) => &answers[index].verdict,
+            verdict => verdict,
+        };
+        self.running
+            .request
+            .jobs()
+            .iter()
+            .enumerate()
+            .map(move |(index, job)| (&**job, verdict(index)))
+    }
 }
 
 pub struct Sender {
@@ -100,7 +124,9 @@ impl Sender {
                 AssertUnwindSafe(handler.attempt(&attempt, connection.starting())).catch_unwind();
             let reply = match tokio::time::timeout(timeout, attempt).await {
                 Ok(Ok(reply)) => reply,
-                Ok(Err(_)) => Verdict::failed(Fault::Retry, "the handler panicked").into(),
+                Ok(Err(_)) => Verdict::failed(Fault::Retry, "the handler panicked")
+                    .reaching(Reach::Lost)
+                    .into(),
                 Err(_) => {
                     Verdict::failed(Fault::Error, format!("timed out after {}", span(timeout)))
                         .reaching(Reach::Lost)

@@ -8,10 +8,12 @@ use tokio_util::sync::CancellationToken;
 
 use crate::engine::gate::Gate;
 use crate::engine::handler::Handler;
+use crate::engine::journal::Journal;
 use crate::engine::meter::Meter;
 use crate::engine::queue::Queue;
 use crate::engine::sink::Sink;
 use crate::engine::store::Store;
+use crate::model::write::Order;
 use crate::policy::failures::backoff::Backoff;
 use crate::policy::failures::halt::Halt;
 
@@ -25,9 +27,10 @@ pub struct Settings {
     pub backoff: Backoff,
     pub max_outage: Duration,
     pub grace: Duration,
+    /// For writes whose stamps name none.
+    pub order: Order,
     /// Whether to end when the queue is empty, or when what is left cannot succeed.
     pub until_empty: bool,
-
     /// Whether to warn if the first job has no cost.
     pub expects_costs: bool,
     /// Whether to warn if the first job has no tenant.
@@ -40,6 +43,7 @@ pub struct Parts {
     pub handler: Arc<dyn Handler>,
     pub sink: Option<Arc<dyn Sink>>,
     pub cancellations: Option<Notices>,
+    pub journal: Arc<dyn Journal>,
     pub meter: Meter,
 }
 

@@ -6,9 +6,10 @@ use anyhow::{Result, anyhow};
 use tracing::{info, warn};
 
 use super::Worker;
-use super::onward::Onward;
+use super::onward::{Departure, Ended, Onward};
 use super::request::Request;
 use super::settings::Stop;
+use crate::model::fault::in_doubt;
 use crate::model::history::History;
 use crate::model::text::{plural, span};
 use crate::model::time::{Time, secs};
@@ -90,7 +91,7 @@ impl Worker {
         let cut_off = self.sender.cut_off().await;
         if !cut_off.is_empty() {
             warn!(
-                "cutting off {}, to run again",
+                "cutting off {}, to run again unless that could repeat a write",
                 plural(
                     cut_off.iter().map(Request::size).sum::<usize>() as u64,
                     "job"
@@ -105,6 +106,17 @@ impl Worker {
             });
             self.scheduler
                 .answered(request.owner(), self.settings.grace);
+            if request.first().is_final() {
+                for job in request.into_jobs() {
+                    let ended =
+                        Ended::unsent(job, in_doubt("it had no reply when the process stopped"));
+                    self.scheduler.take_back(
+                        Onward::Departs(Departure::Ended(ended)),
+                        self.meter.clock.now(),
+                    );
+                }
+                continue;
+            }
             // A state file takes a job that never came back for one that may have been sent.
             if self.acknowledger.has_leases() || request.first().stamp.next.is_some() {
                 self.scheduler
@@ -124,7 +136,8 @@ impl Worker {
             }
             // An open receive is waited for, because SQS may hand it messages even after its caller has gone.
             let awaits_receive = self.receiver.is_receiving() && !is_aborted;
-            if (self.jobs() == 0 && !awaits_receive) || clock.now() >= deadline {
+            let is_flushed = self.jobs() == 0 && !self.scheduler.claims.is_busy();
+            if (is_flushed && !awaits_receive) || clock.now() >= deadline {
                 break;
             }
             self.step(deadline).await;

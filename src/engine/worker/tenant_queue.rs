@@ -148,6 +148,13 @@ impl TenantQueue {
         Some(self.next_with_source()?.0)
     }
 
+    /// Every request that could be among the next `most`.
+    pub fn upcoming(&self, most: usize) -> impl Iterator<Item = &Request> {
+        self.sources()
+            .into_iter()
+            .flat_map(move |requests| requests.iter().take(most))
+    }
+
     pub fn take_next_if(&mut self, is_wanted: impl FnOnce(&Request) -> bool) -> Option<Request> {
         let (_, source) = self
             .next_with_source()

@@ -1,11 +1,14 @@
 //! Every tenant queue, and whose turn it is. A step looks only at the tenant queues that something has touched.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use derive_more::{Add, Sub};
 
+use super::request::Request;
 use super::requests::Counts;
 use super::tenant_queue::TenantQueue;
+use crate::engine::handler::Held;
 use crate::model::tenant::Owner;
 use crate::model::time::Time;
 
@@ -152,6 +155,34 @@ impl TenantQueues {
                 self.touched.push(owner.clone());
             }
         }
+    }
+
+    /// Takes the jobs that are `unwanted` out of the requests that are not running.
+    pub fn take_out(&mut self, unwanted: impl Fn(&Held) -> bool) -> Vec<Arc<Held>> {
+        let mut taken = Vec::new();
+        self.touch_all(|_, queue| {
+            for request in queue.take_all(|request| request.jobs().iter().any(|job| unwanted(job)))
+            {
+                let due = request.ready_at;
+                if let Some(rest) = request.without(&unwanted, &mut taken) {
+                    queue.waiting.push(rest, due);
+                }
+            }
+        });
+        taken
+    }
+
+    /// The requests that are likely to be among the next `most` to start.
+    pub fn upcoming(&self, most: usize) -> impl Iterator<Item = &Request> {
+        let each = most.div_ceil(self.turns.len().max(1));
+        let entries = self
+            .turns
+            .iter()
+            .filter_map(|owner| self.entries.get(owner));
+        let entries = entries
+            .filter(|entry| entry.load.sendable.now > 0)
+            .take(most);
+        entries.flat_map(move |entry| entry.queue.upcoming(each.min(entry.load.sendable.now)))
     }
 
     /// With those whose alarm has rung, oldest job first, since they take their turns in this order. Each must be updated.

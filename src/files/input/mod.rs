@@ -36,8 +36,11 @@ use crate::model::job::Job;
 use crate::model::message::Message;
 use crate::model::tenant;
 use crate::model::text::{excerpt, shown};
+use crate::model::write::Order;
 
 const SCRATCH: &str = "cannot keep the jobs in the temporary folder (TMPDIR)";
+const WHICH_ORDER: &str = "hint: give --order strict if they write to one record, or --order any if the API takes every record there";
+const DONE_BEFORE: &str = "its outcome is `done` already; to leave such rows out, give --where outcome=dead, or for a next step --where outcome=done";
 const NOT_A_TABLE: &str =
     "--header-line and --separator are for CSV and TSV, and this is JSON; leave them out";
 
@@ -48,6 +51,7 @@ pub struct Settings {
     pub layout: Layout,
     pub sheet: Option<String>,
     pub conditions: Vec<Condition>,
+    pub order: Option<Order>,
     /// What the text was decoded from, if the user named it.
     pub encoding: Option<&'static Encoding>,
 }
@@ -68,7 +72,7 @@ pub fn read(
     let mut reading = Reading {
         settings,
         progress,
-        staged: Staged::new().context(SCRATCH)?,
+        staged: Staged::new(settings.order).context(SCRATCH)?,
         stored: Ok(()),
         problems: Vec::new(),
         non_jobs: 0,
@@ -106,6 +110,14 @@ pub fn read(
     staged.layout = staged
         .layout
         .map(|layout| format!("{}: {layout}", shown(path)));
+    let is_ambiguous = matches!(settings.shape, Shape::Job)
+        && settings.order.is_none()
+        && staged.writes_to_one_url();
+    ensure!(
+        !is_ambiguous || !problems.is_empty(),
+        "every PUT, PATCH and DELETE in `{}` has the same URL\n{WHICH_ORDER}",
+        shown(path)
+    );
     if problems.is_empty() {
         Ok(staged)
     } else {
@@ -243,6 +255,9 @@ impl Reading<'_> {
     fn row_of_cells(&mut self, line: u64, cells: Map<String, Value>) -> Result<Row, String> {
         let text = serde_json::to_string(&cells).expect("cells are JSON");
         let row = self.row(line, &text)?;
+        if row.is_chosen && row.is_final && self.is_done_before(&cells) {
+            return Err(DONE_BEFORE.into());
+        }
         if !text.contains("\\r") {
             return Ok(row);
         }
@@ -261,6 +276,19 @@ impl Reading<'_> {
             is_chosen: row.is_chosen,
             ..known_as
         }))
+    }
+
+    /// Whether it is a done row of one of our own sheets, and the user has not said what to do with those.
+    fn is_done_before(&self, cells: &Map<String, Value>) -> bool {
+        let is_outcome =
+            |condition: &Condition| condition.column.to_lowercase().starts_with("outcome");
+        cells
+            .get("outcome")
+            .is_some_and(|outcome| outcome == "done")
+            && ["status", "error"]
+                .into_iter()
+                .all(|name| cells.contains_key(name))
+            && !self.settings.conditions.iter().any(is_outcome)
     }
 
     fn row(&mut self, line: u64, text: &str) -> Result<Row, String> {

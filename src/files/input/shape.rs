@@ -8,11 +8,11 @@ use super::staged::Row;
 use super::table::Use;
 use super::template::{BodyTemplate, HeaderTemplate, UrlTemplate};
 use super::warnings::Warnings;
-use crate::model::cell::Kinds;
 use crate::model::job::{Job, LONGEST_ID, Opaque, fingerprint};
 use crate::model::message::Message;
 use crate::model::tenant::Tenant;
 use crate::model::text::excerpt;
+use crate::model::write::Change;
 use crate::model::{json, tenant};
 
 #[derive(Clone, Debug, Default)]
@@ -213,8 +213,6 @@ pub fn message_row(line: u64, text: &str) -> Row {
     let Opaque { id, cost, tenant } = Opaque::read(text);
     // Its `id` is the user's own business, so a repeated one is numbered and not refused.
     Row {
-        number: 0,
-        kinds: Kinds::new(),
         is_chosen: true,
         line,
         id: id.unwrap_or_else(|| request.clone()),
@@ -223,6 +221,7 @@ pub fn message_row(line: u64, text: &str) -> Row {
         tenant,
         request,
         body: text.into(),
+        ..Row::default()
     }
 }
 
@@ -230,24 +229,17 @@ fn request_row(line: u64, job: Job) -> Row {
     // Compact, so that a file that was only reformatted holds the same jobs.
     let body = json::compact(&job.to_json());
     let own_id = job.id();
-    let cost = job.cost;
-    let tenant = job.tenant().unwrap_or_default();
-    let sent = Job {
-        id: None,
-        meta: None,
-        cost: None,
-        ..job
-    };
     Row {
-        number: 0,
-        kinds: Kinds::new(),
         is_chosen: true,
         line,
         named: own_id.is_some(),
         id: own_id.unwrap_or_else(|| fingerprint(&[&body])),
-        request: fingerprint(&[&json::compact(&sent.to_json())]),
-        cost,
-        tenant,
+        request: job.request(),
+        cost: job.cost,
+        tenant: job.tenant().unwrap_or_default(),
+        change: Change::of(&job),
+        is_final: job.is_final(),
         body,
+        ..Row::default()
     }
 }

@@ -12,12 +12,13 @@ use crate::model::job::short_hash;
 use crate::model::message::{Stamp, nonce};
 use crate::model::tenant::Tenant;
 use crate::model::text::excerpt;
+use crate::model::write::{Change, Extent, Order};
 
 /// Bytes of jobs read back at a time.
 const PAGE: usize = 1 << 18;
 
 /// One job.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Row {
     /// Its place among the rows, from 1, once it is staged.
     pub number: u64,
@@ -33,6 +34,12 @@ pub struct Row {
     pub tenant: Option<Tenant>,
     pub body: String,
     pub kinds: Kinds,
+    /// These two are known only until it is staged.
+    pub change: Option<Change>,
+    pub is_final: bool,
+    /// With `--order latest`, the next write to its record replaces it.
+    pub is_superseded: bool,
+    pub order: Option<Order>,
 }
 
 impl Row {
@@ -45,6 +52,8 @@ impl Row {
             cost: self.cost,
             tenant: self.tenant.clone(),
             kinds: self.kinds.clone(),
+            order: self.order,
+            superseded: self.is_superseded,
             ..Stamp::default()
         }
     }
@@ -58,6 +67,10 @@ pub struct Staged {
     pub has_ids: bool,
     pub has_costs: bool,
     pub has_tenants: bool,
+    order: Option<Order>,
+    /// How many rows write to a record, and to how many records. Rows that are not chosen count too.
+    changes: u64,
+    records: u64,
     /// How a table was read.
     pub layout: Option<String>,
     /// What its header calls the columns that rows know by another name.
@@ -66,16 +79,21 @@ pub struct Staged {
 }
 
 impl Staged {
-    pub(super) fn new() -> Result<Staged> {
+    pub(super) fn new(order: Option<Order>) -> Result<Staged> {
         // An empty name is a file in the temporary folder, which SQLite unlinks at once.
         let db = Connection::open("")?;
         db.execute_batch(
             "PRAGMA journal_mode = OFF; BEGIN;
-             CREATE TABLE rows (seq INTEGER PRIMARY KEY, line, id, named, request, body, cost, tenant, chosen, kinds)",
+             CREATE TABLE rows (seq INTEGER PRIMARY KEY, line, id, named, request, body, cost, tenant, chosen, kinds);
+             CREATE TABLE changes (seq INTEGER PRIMARY KEY, record, is_whole);
+             CREATE TABLE superseded (seq INTEGER PRIMARY KEY)",
         )?;
         Ok(Staged {
             db,
-            hash: Sha256::new(),
+            hash: Sha256::new_with_prefix(order.map(|it| format!("{it:?}")).unwrap_or_default()),
+            order,
+            changes: 0,
+            records: 0,
             count: 0,
             has_ids: false,
             headings: BTreeMap::new(),
@@ -104,6 +122,20 @@ impl Staged {
             row.is_chosen,
             kinds
         ])?;
+        if let Some(change) = row
+            .change
+            .as_ref()
+            .filter(|_| self.order != Some(Order::Any))
+        {
+            self.changes += 1;
+            let mut insert = self
+                .db
+                .prepare_cached("INSERT INTO changes VALUES (last_insert_rowid(), ?1, ?2)")?;
+            insert.execute(params![
+                change.record(row.tenant.as_ref()),
+                change.extent == Extent::Whole
+            ])?;
+        }
         self.hash.update(&row.body);
         self.hash.update([0]);
         // A row for own code has these beside its body.
@@ -123,7 +155,8 @@ impl Staged {
     }
 
     /// Numbers identical jobs that have no id, and returns the problems with ids that users repeated.
-    pub(super) fn finish(&self) -> Result<Vec<Problem>> {
+    pub(super) fn finish(&mut self) -> Result<Vec<Problem>> {
+        self.find_order()?;
         self.db.execute_batch(
             "CREATE TABLE repeats AS SELECT * FROM (
                  SELECT seq, line, id, named, chosen, row_number() OVER same AS nth, first_value(line) OVER same AS first
@@ -155,6 +188,33 @@ impl Staged {
         Ok(repeated
             .query_map([MOST_PROBLEMS as i64], problem)?
             .collect::<Result<_, _>>()?)
+    }
+
+    fn find_order(&mut self) -> Result<()> {
+        let records = "SELECT count(DISTINCT record) FROM changes";
+        self.records = self
+            .db
+            .query_row(records, [], |row| row.get::<_, i64>(0))?
+            .cast_unsigned();
+        if self.order == Some(Order::Latest) {
+            self.db.execute_batch(
+                "INSERT INTO superseded SELECT seq FROM (
+                     SELECT seq, is_whole AND lead(is_whole) OVER (PARTITION BY record ORDER BY seq) AS is_replaced
+                     FROM changes JOIN rows USING (seq) WHERE chosen
+                 ) WHERE is_replaced",
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Whether any record has more than one write.
+    pub fn has_ordered_writes(&self) -> bool {
+        self.changes > self.records
+    }
+
+    /// Such writes may be to one record, or to an API that takes every record at one URL.
+    pub fn writes_to_one_url(&self) -> bool {
+        self.has_ordered_writes() && self.records == 1
     }
 
     /// Stands for every job, in order.
@@ -219,10 +279,12 @@ impl Staged {
 
     fn page(&self, after: i64) -> Result<VecDeque<Row>> {
         let mut select = self.db.prepare_cached(if self.has_tenants {
-            "SELECT line, id, named, request, body, cost, seq, tenant, chosen, kinds FROM turns CROSS JOIN rows ON seq = job
+            "SELECT line, id, named, request, body, cost, seq, tenant, chosen, kinds, seq IN superseded
+             FROM turns CROSS JOIN rows ON seq = job
              WHERE turns.rowid > ?1 ORDER BY turns.rowid"
         } else {
-            "SELECT line, id, named, request, body, cost, seq, tenant, chosen, kinds FROM rows WHERE seq > ?1"
+            "SELECT line, id, named, request, body, cost, seq, tenant, chosen, kinds, seq IN superseded
+             FROM rows WHERE seq > ?1"
         })?;
         let mut rows = select.query([after])?;
         let mut page = VecDeque::new();
@@ -243,6 +305,10 @@ impl Staged {
                 cost: number(5)?,
                 number: number(6)?.unwrap_or(0),
                 is_chosen: row.get(8)?,
+                change: None,
+                is_final: false,
+                is_superseded: row.get(10)?,
+                order: self.order,
                 kinds: row
                     .get_ref(9)?
                     .as_str_or_null()?

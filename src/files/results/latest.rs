@@ -4,8 +4,10 @@ use anyhow::Result;
 use rusqlite::types::Null;
 use rusqlite::{Connection, params};
 
-use crate::model::record::{Ending, Record};
+use crate::model::record::{Ending, Identity, Record};
 use crate::model::tally::Tally;
+use crate::model::time::Time;
+use crate::model::write::is_retry;
 
 pub struct Latest {
     db: Connection,
@@ -16,7 +18,12 @@ impl Latest {
     /// Keeps only `batch`, if one is given.
     pub fn new(batch: Option<String>) -> Result<Latest> {
         let db = Connection::open("")?;
-        db.execute_batch("PRAGMA journal_mode = OFF; BEGIN; CREATE TABLE results (key, done, at, line, page, PRIMARY KEY (key)); CREATE TABLE pages (key, page, at, line, PRIMARY KEY (key, page))")?;
+        db.execute_batch(
+            "PRAGMA journal_mode = OFF; BEGIN;
+             CREATE TABLE results (key, done, at, line, page, PRIMARY KEY (key));
+             CREATE TABLE pages (key, page, at, line, PRIMARY KEY (key, page));
+             CREATE TABLE twins (hash, sent_at, key, PRIMARY KEY (hash, sent_at))",
+        )?;
         Ok(Latest { db, batch })
     }
 
@@ -26,11 +33,9 @@ impl Latest {
             return Ok(());
         }
         let Record {
-            key,
-            finished_at,
-            page,
-            ..
+            finished_at, page, ..
         } = record;
+        let key = self.key_of_job(record)?;
         let mut upsert = self.db.prepare_cached(
             "INSERT INTO results VALUES (?1, ?2, ?3, ?4, ?5)
              ON CONFLICT DO UPDATE SET done = ?2, at = ?3, line = ?4, page = ?5 WHERE (?2, ?3) >= (done, at)",
@@ -52,6 +57,27 @@ impl Latest {
             .prepare_cached("INSERT INTO pages VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET at = ?3, line = ?4 WHERE ?3 >= at")?;
         upsert.execute(params![key, page, finished_at, record.to_line()])?;
         Ok(())
+    }
+
+    /// A producer's retry goes by the key of the first of its twins that was read.
+    fn key_of_job(&self, record: &Record) -> Result<String> {
+        let Some(Identity { hash, sent_at }) = &record.identity else {
+            return Ok(record.key.clone());
+        };
+        let mut twins = self
+            .db
+            .prepare_cached("SELECT sent_at, key FROM twins WHERE hash = ?1")?;
+        for twin in twins.query_map([hash], |row| row.try_into())? {
+            let (at, key): (i64, String) = twin?;
+            if key == record.key || is_retry(Time(at.cast_unsigned()), *sent_at) {
+                return Ok(key);
+            }
+        }
+        let mut insert = self
+            .db
+            .prepare_cached("INSERT INTO twins VALUES (?1, ?2, ?3)")?;
+        insert.execute(params![hash, sent_at.0.cast_signed(), record.key])?;
+        Ok(record.key.clone())
     }
 
     pub fn tally(&self) -> Result<Tally> {

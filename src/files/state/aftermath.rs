@@ -6,8 +6,7 @@ use rusqlite::{Connection, TransactionBehavior};
 use super::docs;
 use super::load::Loaded;
 use super::queue::{CURSORS, Cursors};
-use super::schema::{LOADED, WAS_SENT};
-use crate::model::job::Job;
+use super::schema::{IS_READ, LOADED, WAS_SENT};
 
 /// What a request that replaces a resource is about, and null for any other.
 const RESOURCE: &str =
@@ -22,27 +21,33 @@ pub fn settle(db: &mut Connection) -> Result<()> {
     Ok(transaction.commit()?)
 }
 
-/// A run that stops in order gives back every job that it has not sent. Any that it kept may have been.
+/// A write that has a claim may have been sent. So may a page or a job for own code that the run never gave back.
 fn mark_writes_in_doubt(db: &Connection) -> Result<()> {
     let is_opaque = docs::get(db, LOADED)?.parse::<Loaded>()?.is_opaque;
-    let is_read = |body: &str| {
-        Job::parse(body)
-            .and_then(|job| job.method())
-            .is_ok_and(|method| method.is_safe())
+    let cursors: Cursors = docs::get(db, CURSORS)?.parse()?;
+    let set = |field: &str, condition: &str| {
+        format!(
+            "UPDATE jobs SET stamp = json_set(stamp, '$.{field}', json('true')) WHERE {condition}"
+        )
     };
-    let mut mark = db.prepare(
-        "UPDATE jobs SET stamp = json_set(stamp, '$.in_doubt', json('true')) WHERE seq = ?1",
-    )?;
-    let mut lose_reply = db.prepare("UPDATE jobs SET stamp = json_set(stamp, '$.has_lost_reply', json('true')) WHERE seq = ?1 AND stamp -> '$.poll.page' NOT NULL")?;
-    docs::get(db, CURSORS)?
-        .parse::<Cursors>()?
-        .each_held(db, |seq, body| {
-            if is_opaque || !is_read(body) {
-                mark.execute([seq])?;
-            }
-            lose_reply.execute([seq])?;
-            Ok(())
-        })?;
+    let unclaimed = match (is_opaque, cursors.has_claims) {
+        (true, _) => "true".into(),
+        (false, true) => "false".into(),
+        (false, false) => format!("NOT {IS_READ}"),
+    };
+    let mut doubt = db.prepare(&set("in_doubt", &format!("seq = ?1 AND {unclaimed}")))?;
+    let mut lose_reply = db.prepare(&set(
+        "has_lost_reply",
+        "seq = ?1 AND stamp -> '$.poll.page' NOT NULL",
+    ))?;
+    for seq in cursors.held(db)? {
+        doubt.execute([seq])?;
+        lose_reply.execute([seq])?;
+    }
+    let is_claimed =
+        "seq IN (SELECT seq FROM claims) AND outcome IS NULL AND stamp -> 'poll' IS NULL";
+    db.execute(&set("in_doubt", is_claimed), [])?;
+    db.execute("DELETE FROM claims", [])?;
     db.execute("DELETE FROM docs WHERE key = ?1", [CURSORS])?;
     Ok(())
 }

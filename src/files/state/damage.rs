@@ -5,6 +5,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::{error, fmt};
 
+use rusqlite::{Connection, OpenFlags};
+
 use crate::files::beside;
 
 const SQLITE: &[u8] = b"SQLite format 3\0";
@@ -56,6 +58,20 @@ pub fn look_at(path: &Path, application_id: i32) -> Look {
         _ if length % PAGE == 0 => Look::Ours,
         _ => Look::OursCutShort,
     }
+}
+
+/// A checkpoint that a full disk cut short leaves half a page, and the whole one in SQLite's log.
+pub fn is_whole_with_its_log(path: &Path) -> bool {
+    let has_log = beside(path, "-wal")
+        .metadata()
+        .is_ok_and(|log| log.len() > 0);
+    let check = || {
+        let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        db.query_row("PRAGMA integrity_check(1)", [], |row| {
+            row.get::<_, String>(0)
+        })
+    };
+    has_log && check().is_ok_and(|finding| finding == "ok")
 }
 
 /// Renames the file and SQLite's log of it, so that what they hold can still be salvaged.

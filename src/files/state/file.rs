@@ -75,7 +75,8 @@ impl StateFile {
             .mode(0o600)
             .open(path);
         // Before SQLite has it open, since closing another handle to it would drop SQLite's locks.
-        if damage::look_at(path, APPLICATION_ID) == Look::OursCutShort {
+        let is_cut_short = damage::look_at(path, APPLICATION_ID) == Look::OursCutShort;
+        if is_cut_short && !damage::is_whole_with_its_log(path) {
             return Err(Damaged).context(format!("cannot open {label}"));
         }
         StateFile::connect(Connection::open(path), label)
@@ -126,7 +127,7 @@ impl StateFile {
     /// Forgets every job. Quotas and the last send stay, because the API remembers them too.
     fn forget_jobs(&self) -> Result<()> {
         let forget = format!(
-            "BEGIN; DELETE FROM jobs; DELETE FROM pages; DELETE FROM skipped;
+            "BEGIN; DELETE FROM jobs; DELETE FROM pages; DELETE FROM skipped; DELETE FROM claims;
              DELETE FROM docs WHERE key IN ('{LOADED}', '{CURSORS}'); COMMIT"
         );
         self.with(|db| Ok(db.execute_batch(&forget)?))

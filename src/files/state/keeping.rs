@@ -7,10 +7,12 @@ use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
 use super::docs;
-
 use crate::model::job::fingerprint;
+use crate::model::message::nonce;
 
 const KEY: &str = "keeping";
+/// Ends the name of a flag whose value says who sends the jobs. Only a salted hash of it is kept.
+pub const SALTED: char = '#';
 
 /// The flags that bear on what is sent or kept, each with its value, or a hash of one that may be secret.
 pub type Sending = BTreeMap<String, String>;
@@ -24,27 +26,45 @@ struct Keeping {
     #[serde(skip_serializing)]
     save: Option<String>,
     settings: Option<Sending>,
+    salt: Option<String>,
     /// By the name that their jobs' stamps have in `under`.
     earlier: BTreeMap<String, Sending>,
 }
 
 /// The input's jobs that finished, or got partway, under other settings.
 pub struct Earlier {
+    /// As their stamps have it in `under`.
+    pub(super) name: String,
     pub sending: Sending,
     pub jobs: u64,
     pub dead: u64,
 }
 
 /// From here on jobs are sent under `sending`. Those that were sent under anything else are marked.
-pub(super) fn adopt(db: &Connection, sending: &Sending) -> Result<()> {
+/// Returns it as it is kept.
+pub(super) fn adopt(db: &Connection, sending: &Sending) -> Result<Sending> {
     let Keeping {
         next_page,
         save,
-        settings,
+        mut settings,
+        salt,
         mut earlier,
     } = docs::get(db, KEY)?.parse()?;
-    if settings.as_ref() == Some(sending) {
-        return Ok(());
+    let had_salt = salt.is_some();
+    let salt = salt.unwrap_or_else(nonce);
+    let mut sending = sending.clone();
+    for (flag, value) in sending
+        .iter_mut()
+        .filter(|(flag, _)| flag.ends_with(SALTED))
+    {
+        *value = fingerprint(&[&salt, value]);
+        // A file with no salt does not know who sent its jobs.
+        if let Some(settings) = settings.as_mut().filter(|_| !had_salt) {
+            settings.insert(flag.clone(), value.clone());
+        }
+    }
+    if had_salt && settings.as_ref() == Some(&sending) {
+        return Ok(sending);
     }
     let before = settings.unwrap_or_else(|| {
         let mut assumed = sending.clone();
@@ -55,7 +75,7 @@ pub(super) fn adopt(db: &Connection, sending: &Sending) -> Result<()> {
         assumed
     });
     let name = |sending: &Sending| anyhow::Ok(fingerprint(&[&serde_json::to_string(sending)?]));
-    if before != *sending {
+    if before != sending {
         db.execute(
             "UPDATE jobs SET stamp = json_set(stamp, '$.under', ?1)
              WHERE (outcome NOT NULL OR stamp -> 'poll' NOT NULL) AND stamp -> 'under' IS NULL",
@@ -63,16 +83,18 @@ pub(super) fn adopt(db: &Connection, sending: &Sending) -> Result<()> {
         )?;
         db.execute(
             "UPDATE jobs SET stamp = json_remove(stamp, '$.under') WHERE stamp ->> 'under' = ?1",
-            [name(sending)?],
+            [name(&sending)?],
         )?;
         earlier.insert(name(&before)?, before);
     }
     let keeping = Keeping {
         settings: Some(sending.clone()),
+        salt: Some(salt),
         earlier,
         ..Keeping::default()
     };
-    docs::put(db, KEY, None, &serde_json::to_string(&keeping)?)
+    docs::put(db, KEY, None, &serde_json::to_string(&keeping)?)?;
+    Ok(sending)
 }
 
 pub(super) fn earlier(db: &Connection) -> Result<Vec<Earlier>> {
@@ -83,8 +105,9 @@ pub(super) fn earlier(db: &Connection) -> Result<Vec<Earlier>> {
     )?;
     let mut found = Vec::new();
     for (name, sending) in earlier {
-        let (jobs, dead): (i64, i64) = count.query_row([name], |row| row.try_into())?;
+        let (jobs, dead): (i64, i64) = count.query_row([&name], |row| row.try_into())?;
         found.extend((jobs > 0).then_some(Earlier {
+            name,
             sending,
             jobs: jobs.cast_unsigned(),
             dead: dead.cast_unsigned(),

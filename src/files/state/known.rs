@@ -83,17 +83,11 @@ impl Unmatched<'_> {
     }
 
     /// Forgets the unfinished ones. A finished job stays, so that it is not repeated if its line comes back.
-    /// Returns how many of the input's unfinished jobs make the same request as one of those.
-    pub fn close(self) -> Result<u64> {
+    pub fn close(self) -> Result<()> {
         self.db.execute_batch(
             "DELETE FROM jobs WHERE seq IN (SELECT seq FROM unmatched WHERE is_open);
              DELETE FROM pages WHERE seq NOT IN (SELECT seq FROM jobs)",
         )?;
-        let twins = "SELECT count(*) FROM jobs WHERE listed AND outcome IS NULL
-            AND request IN (SELECT request FROM unmatched WHERE NOT is_open)";
-        Ok(self
-            .db
-            .query_row(twins, [], |row| row.get::<_, i64>(0))?
-            .cast_unsigned())
+        Ok(())
     }
 }

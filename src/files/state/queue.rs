@@ -16,6 +16,7 @@ use serde::Serialize;
 
 use super::StateFile;
 use super::docs;
+use super::schema::BEHIND;
 use crate::engine::clock::Clock;
 use crate::engine::queue::{Ack, Counts, Fate, Progress, Queue, Traits};
 use crate::model::message::Message;
@@ -43,29 +44,25 @@ pub(super) struct Cursors {
     returned: (i64, i64),
     /// Fresh jobs that were handed out ahead of their cursor.
     drawn: BTreeSet<i64>,
+    /// False if the run marked no write as it went, so that any that it held may have been sent.
+    pub has_claims: bool,
     /// Receives alternate between the two, so that no number of retries can keep fresh jobs waiting.
     #[serde(skip)]
     prefers_fresh: bool,
 }
 
 impl Cursors {
-    /// The `seq` and the body of each job that was handed out, and has neither ended nor come back.
-    pub fn each_held(
-        &self,
-        db: &Connection,
-        mut each: impl FnMut(i64, &str) -> Result<()>,
-    ) -> Result<()> {
+    /// The `seq` of each job that was handed out, and has neither ended nor come back.
+    pub fn held(&self, db: &Connection) -> Result<Vec<i64>> {
         let mut select = db.prepare(&format!(
-            "SELECT seq, body FROM jobs WHERE outcome IS NULL AND listed
+            "SELECT seq FROM jobs WHERE outcome IS NULL AND listed
              AND ({IS_PASSED} OR (due = 0 AND seq IN (SELECT value FROM json_each(?4))))"
         ))?;
         let drawn = serde_json::to_string(&self.drawn)?;
-        let mut rows =
-            select.query(params![self.fresh, self.returned.0, self.returned.1, drawn])?;
-        while let Some(row) = rows.next()? {
-            each(row.get(0)?, row.get_ref(1)?.as_str()?)?;
-        }
-        Ok(())
+        let cursors = params![self.fresh, self.returned.0, self.returned.1, drawn];
+        Ok(select
+            .query_map(cursors, |row| row.get(0))?
+            .collect::<Result<_, _>>()?)
     }
 }
 
@@ -81,7 +78,10 @@ impl SqliteQueue {
     pub fn new(state: StateFile, clock: Clock) -> SqliteQueue {
         SqliteQueue {
             state,
-            cursors: Arc::default(),
+            cursors: Arc::new(Mutex::new(Cursors {
+                has_claims: true,
+                ..Cursors::default()
+            })),
             clock,
         }
     }
@@ -187,12 +187,17 @@ fn acknowledge(db: &mut Connection, cursors: &mut Cursors, batch: &[Row], now: T
         .prepare_cached("UPDATE jobs SET stamp = ?2, outcome = ?3, result = ?4 WHERE seq = ?1")?;
     let mut give_back =
         transaction.prepare_cached("UPDATE jobs SET stamp = ?2, due = ?3 WHERE seq = ?1")?;
+    let mut wake = transaction.prepare_cached(
+        "UPDATE jobs SET due = ?2 WHERE seq = (SELECT next FROM successors WHERE seq = ?1)",
+    )?;
+    let due = |after: Duration| ((now + after).0 as i64).max(cursors.returned.0 + 1);
     for (seq, stamp, fate) in batch {
         if !matches!(fate, Fate::Paged { .. }) {
             cursors.drawn.remove(seq);
         }
         match fate {
             Fate::Ended { ending, result } => {
+                wake.execute([*seq, due(Duration::ZERO)])?;
                 end.execute(params![seq, stamp, ending.name(), &**result])?
             }
             Fate::Paged { page, result } => {
@@ -203,13 +208,11 @@ fn acknowledge(db: &mut Connection, cursors: &mut Cursors, batch: &[Row], now: T
                     .prepare_cached("UPDATE jobs SET stamp = ?2 WHERE seq = ?1")?
                     .execute(params![seq, stamp])?
             }
-            Fate::Returned { after } => {
-                let due = ((now + *after).0 as i64).max(cursors.returned.0 + 1);
-                give_back.execute(params![seq, stamp, due])?
-            }
+            Fate::Returned { after } => give_back.execute(params![seq, stamp, due(*after)])?,
+            Fate::Repeated => unreachable!("a state file has no twins"),
         };
     }
-    drop((end, give_back));
+    drop((end, give_back, wake));
     Ok(transaction.commit()?)
 }
 
@@ -262,6 +265,7 @@ impl Queue for SqliteQueue {
         Ok(())
     }
 
+    /// Leaves out the writes that are behind others, since nothing can be done for them.
     async fn counts(&self) -> Result<Counts> {
         let Cursors {
             fresh, returned, ..
@@ -271,8 +275,7 @@ impl Queue for SqliteQueue {
             let [all, leased, delayed]: [i64; 3] = db.query_row(
                 &format!(
                     "SELECT count(*), count(*) FILTER (WHERE {IS_PASSED}), count(*) FILTER (WHERE due > ?4)
-                 FROM jobs WHERE outcome IS NULL AND listed"
-                ),
+                 FROM jobs WHERE outcome IS NULL AND listed AND due < {BEHIND}" ),
                 params![fresh, returned.0, returned.1, now.0 as i64],
                 |row| Ok([row.get(0)?, row.get(1)?, row.get(2)?]),
             )?;

@@ -5,12 +5,14 @@ use rusqlite::{Connection, params};
 
 use super::StateFile;
 use super::outcomes::{IS_DEAD, each_job};
-use super::schema::WAS_SENT;
+use super::schema::{IS_READ, WAS_SENT};
 use crate::model::message::{Message, Stamp};
+use crate::model::time::Time;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Redo {
     Dead,
+    Changed,
     All,
     None,
 }
@@ -21,12 +23,25 @@ impl Redo {
             Redo::Dead => each_job(db, IS_DEAD, |seq, job| {
                 reopen(db, seq, &job.stamp.revived(false))
             }),
-            Redo::All => each_job(db, WAS_SENT, |seq, job| {
-                reopen(db, seq, &job.stamp.redone())
-            }),
-            Redo::None => Ok(()),
+            Redo::All => start_over(db, WAS_SENT),
+            Redo::Changed | Redo::None => Ok(()),
         }
     }
+}
+
+/// The done reads that ended before `time`.
+pub(super) fn reads_before(time: Time) -> String {
+    format!(
+        "outcome = 'done' AND {IS_READ} AND result ->> 'finished_at' < '{}'",
+        time.rfc3339()
+    )
+}
+
+/// Each job that meets `condition` goes again from its start.
+pub(super) fn start_over(db: &Connection, condition: &str) -> Result<()> {
+    each_job(db, condition, |seq, job| {
+        reopen(db, seq, &job.stamp.redone())
+    })
 }
 
 impl StateFile {

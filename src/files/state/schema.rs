@@ -9,6 +9,11 @@ use crate::model::time::secs;
 
 /// Whether a job may have reached the API.
 pub const WAS_SENT: &str = "(outcome NOT NULL OR stamp ->> 'failures' > 0 OR stamp ->> 'in_doubt' OR stamp -> 'poll' NOT NULL)";
+/// Whether a job that is a request only reads.
+pub const IS_READ: &str = "iif(json_valid(body),
+    coalesce(upper(trim(body ->> 'method')) IN ('GET', 'HEAD', 'OPTIONS'), body ->> 'body' IS NULL), true)";
+/// The `due` of a write that waits for an earlier one to its record.
+pub const BEHIND: i64 = i64::MAX;
 /// The document that says how the input was last loaded.
 pub const LOADED: &str = "loaded";
 
@@ -42,7 +47,11 @@ fn migrations() -> Vec<M<'static>> {
                 PRIMARY KEY (seq, page)
             )",
         ),
-        M::up_with_hook("", add_skipped),
+        M::up_with_hook(
+            "CREATE TABLE claims (seq INTEGER PRIMARY KEY, number INTEGER NOT NULL);
+             CREATE TABLE successors (seq INTEGER PRIMARY KEY, next INTEGER NOT NULL)",
+            add_skipped,
+        ),
     ]
 }
 

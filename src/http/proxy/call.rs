@@ -211,6 +211,7 @@ impl Gateway {
                 pool: wire.pool(tenant),
                 connects_first: wire.hosts.are_per_tenant(),
                 new_since: progress.hop.stale_at,
+                idleness: None,
                 can_ask_again: progress.is_kept && progress.hop.can_ask_again(),
             })
         };

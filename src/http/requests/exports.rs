@@ -29,12 +29,10 @@ const RENAMED: &str =
 const UNFOLLOWED: &str = "a reply links to a next page, which is not fetched; to fetch every page, give --next-page link";
 
 impl Http {
-    pub(super) fn expected(
-        &self,
-        Held {
+    pub(super) fn expected(&self, job: &Held) -> Expected {
+        let Held {
             id, stamp, tenant, ..
-        }: &Held,
-    ) -> Expected {
+        } = job;
         let kind = |saver: &Saver| saver.template.kind(values(id, stamp, tenant.as_ref()));
         let kind = self.saver.as_ref().map(kind);
         let is_inspected = self.paging.as_ref().is_some_and(Paging::reads_body);
@@ -42,6 +40,7 @@ impl Http {
             is_inspected,
             is_archive: kind == Some(Kind::Zipped) && !is_inspected,
             accepts_html: kind == Some(Kind::WebPage),
+            is_final: job.is_final(),
             ..Expected::default()
         }
     }

@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use http::Method;
 use http::header::AUTHORIZATION;
+use http::{Method, StatusCode};
 use url::{Position, Url};
 
 use self::bulk::Manifest;
@@ -36,10 +36,12 @@ use crate::model::job::{Job, Payload};
 use crate::model::message::{Message, Stamp, Step};
 use crate::model::tenant::{self, Tenant};
 use crate::model::time::Time;
+use crate::model::write::{Change, Write};
 use crate::policy::replies::meaning::Meaning;
 use crate::policy::tokens;
 
 const MOST_REDIRECTS: u32 = 10;
+const STILL_RUNNING: &str = "HTTP 409 Conflict, perhaps with its own earlier request";
 
 #[derive(Clone)]
 pub struct Settings {
@@ -93,6 +95,12 @@ impl Http {
             Target::Varying { .. } => Route::AsConfigured,
         };
         wire.credentials.target = Some(target);
+        // A key of the user's own says that the API honours it.
+        let has_key = wire
+            .credentials
+            .headers
+            .iter()
+            .any(|(name, _)| name == "idempotency-key");
         let download_hosts = save
             .as_ref()
             .map(|save| save.hosts.clone())
@@ -114,7 +122,7 @@ impl Http {
             paging: pages.map(Paging::new),
             unfollowed_link: Once::new(),
             bulk,
-            is_idempotent,
+            is_idempotent: is_idempotent || has_key,
         })
     }
 
@@ -186,6 +194,9 @@ impl Http {
             (Meaning::Done, None) if stamp.page().is_none() && self.polls(&exchange) => {
                 operation::after_submit(&exchange, &self.polling.naming, &url, base, now)
             }
+            _ if meets_its_first_try(&exchange, attempt) => {
+                Verdict::failed(Fault::Error, STILL_RUNNING)
+            }
             _ => exchange.verdict(),
         };
         if let Verdict::Next { step, .. } = &mut verdict
@@ -239,6 +250,16 @@ impl Http {
                 .map(|(job, manifest)| (job, Some(manifest))),
             None => Ok((Job::parse(bodies.next().unwrap_or_default())?, None)),
         }
+    }
+
+    fn write_of(&self, job: &Job) -> Option<Write> {
+        job.method()
+            .is_ok_and(|method| !method.is_safe())
+            .then(|| Write {
+                is_final: job.is_final() && !self.is_idempotent,
+                // In bulk, one URL takes many records.
+                change: Change::of(job).filter(|_| self.bulk.is_none()),
+            })
     }
 
     /// Why a job can never be sent.
@@ -327,7 +348,13 @@ impl Handler for Http {
         let cost = job
             .cost
             .or_else(|| self.wire.settings.counts_tokens.then(counted));
+        let write = self.write_of(&job);
         Summary {
+            request: message
+                .may_be_retried(write.is_some())
+                .then(|| job.request()),
+            write,
+            key: None,
             url: Some(secrets.scrub(secrets.hidden_in_query(&job.url))),
             id: job.id(),
             cost,
@@ -368,6 +395,25 @@ impl Handler for Http {
             .await
             .unwrap_or_else(Reply::from)
     }
+}
+
+/// An API that honours `Idempotency-Key` answers so while the request whose reply was lost is still running.
+fn meets_its_first_try(exchange: &Exchange, attempt: &Attempt) -> bool {
+    let Held {
+        message,
+        stamp,
+        write,
+        ..
+    } = attempt.job();
+    let may_be_a_repeat = stamp.history.has_lost_reply
+        || stamp.in_doubt
+        || attempt.hop.stale_at.is_some()
+        || message.receive_count > message.stamp.history.failures + 1;
+    let is_repeatable = write.as_ref().is_some_and(|write| !write.is_final);
+    exchange.status == StatusCode::CONFLICT
+        && !exchange.is_ruled
+        && is_repeatable
+        && may_be_a_repeat
 }
 
 /// The write is finished, and its answer is elsewhere.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method};
 use serde_json::value::RawValue;
-use sha2::{Digest, Sha256};
+
 use url::{Url, form_urlencoded};
 
 use super::Http;
@@ -18,7 +18,7 @@ use crate::http::form;
 use crate::http::pages::cursor;
 use crate::http::wire::{Expected, Request};
 use crate::model::job::{Job, Payload};
-use crate::model::message::{Message, Stamp};
+use crate::model::message::{self, Message, Stamp};
 use crate::model::secrets::{HIDDEN, Secrets};
 use crate::model::text::printable;
 
@@ -29,7 +29,7 @@ impl Http {
         stamp: &Stamp,
         key: &str,
         keys: &Keys,
-        mut expected: Expected,
+        expected: Expected,
     ) -> Result<Request, String> {
         let mut headers = keys.headers.clone();
         headers.extend(job.headers()?);
@@ -58,9 +58,6 @@ impl Http {
         if let Some(cursor) = cursor {
             cursor::set(cursor, job.to_mut(), &mut url)?;
         }
-        // A key of the user's own says that the API honours it.
-        let is_idempotent = self.is_idempotent || headers.contains_key("idempotency-key");
-        expected.is_final = !method.is_idempotent() && !is_idempotent;
         if !method.is_safe() {
             // With one key for all, an API would answer each page with the first.
             let page = stamp
@@ -124,22 +121,10 @@ impl Http {
 
 /// The idempotency key. For several jobs it repeats only if they all do, in the same order, since so does the answer.
 pub(super) fn key_of(attempt: &Attempt) -> Cow<'_, str> {
-    let own = attempt.job().stamp.idempotency_key();
-    if attempt.jobs.len() == 1 {
-        return own.into();
+    match &attempt.jobs[..] {
+        [only] => only.stamp.idempotency_key().into(),
+        jobs => message::key_of(jobs.iter().map(|job| job.stamp.idempotency_key())).into(),
     }
-    let others = attempt.jobs[1..]
-        .iter()
-        .map(|job| job.stamp.idempotency_key());
-    let hash = others
-        .fold(Sha256::new_with_prefix(own), |hash, key| {
-            hash.chain_update([0]).chain_update(key)
-        })
-        .finalize();
-    uuid::Builder::from_random_bytes(std::array::from_fn(|index| hash[index]))
-        .into_uuid()
-        .to_string()
-        .into()
 }
 
 /// Where the job's own request goes.

@@ -95,7 +95,6 @@ impl<T> Judge<T> {
         Judge {
             max_attempts,
             released_at: now,
-
             began: now,
             parked: BTreeMap::new(),
             rulings: VecDeque::new(),
@@ -236,8 +235,7 @@ impl<T> Judge<T> {
             failing_for >= PASSING_403 || failing_for.min(now - api.forbidden_at) >= LASTING_403;
         let is_passing = api.recovered_at >= since && now - api.recovered_at < PASSING_403;
 
-        let is_repeat =
-            history.strikes > 0 || (since < ticket.sent_at && own.has_passed_since(since));
+        let is_repeat = since < ticket.sent_at && own.has_passed_since(since);
         let is_settled = |owner: &Owner| {
             scopes.of(owner).has_passed_since(ticket.sent_at) || has_heard_all(owner)
         };
@@ -251,8 +249,9 @@ impl<T> Judge<T> {
             Fault::Rejected | Fault::Retry => match [api, own].map(|scope| &scope.breaker) {
                 _ if scopes.halt(&ticket.owner).is_some() => Some(Blame::Api),
                 both if both.iter().any(|it| it.outage().is_some()) => None,
-                _ if is_repeat => Some(at_once),
+                _ if history.strikes > 0 => Some(at_once),
                 both if both.iter().any(|it| it.was_in_a_streak(ticket.seq)) => Some(Blame::Api),
+                _ if is_repeat => Some(at_once),
                 both if both.iter().any(|it| it.is_in_a_streak()) => None,
                 _ => once_settled(),
             },

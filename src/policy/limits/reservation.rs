@@ -122,6 +122,15 @@ impl Reserver {
         Due::Now(())
     }
 
+    /// The first reserved tick that is still to come, or now for a run of them that has begun.
+    pub fn next_tick(&self, now: Time) -> Option<Time> {
+        let run = self
+            .runs
+            .iter()
+            .find(|run| run.next + run.gap * run.left > now)?;
+        Some(run.next.max(now))
+    }
+
     pub fn drop_before(&mut self, time: Time) {
         self.runs.retain_mut(|run| {
             let missed = (time - run.next)

@@ -4,3 +4,4 @@ pub mod advice;
 pub mod flaw;
 pub mod meaning;
 pub mod rules;
+pub mod stored;

@@ -48,11 +48,16 @@ impl Scheduler {
 
         let queue = self.queues.touch(&owner);
         // A tenant's own host would be dialed again for a job that cannot start before the open request has ended.
-        let keys = if queue.ready().requests > 0 && (queue.open == 0 || allowance.now > 0) {
-            self.preparations.look(&owner)
-        } else {
-            Ok(true)
-        };
+        // A final write needs a fresh connection, so its host is dialed only when its turn is near.
+        let is_early = queue.next().is_some_and(|next| next.first().is_final())
+            && allowance.now == 0
+            && allowance.soon == 0;
+        let keys =
+            if queue.ready().requests > 0 && !is_early && (queue.open == 0 || allowance.now > 0) {
+                self.preparations.look(&owner)
+            } else {
+                Ok(true)
+            };
         // Its jobs fail with no permit, so the limiter cannot keep them from that in a pause.
         let is_paused = self.situation.outlook.blocker == Some(Blocker::Paused);
         let may_start = keys.as_ref().map_or(!is_paused, |has_keys| *has_keys);

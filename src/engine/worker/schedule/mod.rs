@@ -3,6 +3,7 @@
 mod arrange;
 mod gather;
 mod surplus;
+mod writes;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use anyhow::Result;
 
 use self::surplus::Sorting;
 use super::cancellations::{self, Cancellations};
+use super::claims::{self, Claims};
 use super::departures::Departures;
 use super::leases::Leases;
 use super::onward::{Departure, Ended, Onward};
@@ -19,7 +21,7 @@ use super::request::Request;
 use super::settings::{Parts, Settings};
 use super::tenant_queue::TenantQueue;
 use super::tenant_queues::{Load, Sendable, TenantQueues};
-use crate::engine::connection::Starts;
+use crate::engine::connection::{Idleness, Starts};
 use crate::engine::event::of_job;
 use crate::engine::gate::Gate;
 use crate::engine::handler::{Handler, Held};
@@ -46,6 +48,7 @@ const DRAW_LASTS: Duration = secs(2);
 pub enum News {
     Cleared(Owner, Result<Clearance>),
     Cancelled(cancellations::Reading),
+    Claimed(claims::News),
     /// Some tenant queue's allowance or credentials have changed.
     Changed,
 }
@@ -82,6 +85,7 @@ pub struct Scheduler {
     departures: Departures,
     cancellations: Cancellations,
     preparations: Preparations,
+    pub claims: Claims,
     /// Set once a job has had a tenant.
     sorting: Option<Sorting>,
     situation: Situation,
@@ -108,6 +112,7 @@ impl Scheduler {
             departures: Departures::new(parts.queue.clone(), settings.timeout),
             cancellations: Cancellations::new(parts.cancellations.clone()),
             preparations: Preparations::new(parts.handler.clone()),
+            claims: Claims::new(parts.journal.clone(), settings.order),
             sorting: None,
             situation: Situation {
                 outlook: parts.gate.limiter.outlook(now),
@@ -139,7 +144,14 @@ impl Scheduler {
     }
 
     pub fn next_departure(&mut self) -> Option<Departure> {
-        self.departures.waiting.pop_front()
+        let departure = self.departures.waiting.pop_front()?;
+        if let Departure::Returned { job, .. }
+        | Departure::Cancelled(job)
+        | Departure::Repeated(job) = &departure
+        {
+            self.claims.give_up(job.number);
+        }
+        Some(departure)
     }
 
     /// A job that is on its way through the queue with its position may be all that there is to send.
@@ -190,11 +202,15 @@ impl Scheduler {
                 },
                 _ if self.cancellations.covers(&job) => Departure::Cancelled(job),
                 Some(error) => Departure::Ended(Ended::unsent(job, error)),
-                None => {
-                    self.welcome_back(&job);
-                    self.gather(Request::new(job, now));
-                    continue;
-                }
+                None => match writes::known_refusal(&job) {
+                    Some(refusal) => writes::refused(job, &refusal),
+                    None => {
+                        self.claims.admit(&job);
+                        self.welcome_back(&job);
+                        self.gather(Request::new(job, now));
+                        continue;
+                    }
+                },
             };
             self.departures.waiting.push_back(departure);
         }
@@ -202,18 +218,7 @@ impl Scheduler {
 
     pub fn take_cancellations(&mut self, reading: cancellations::Reading) -> Result<()> {
         self.cancellations.take(reading)?;
-        let is_cancelled = |job: &Held| self.cancellations.covers(job);
-        let mut cancelled = Vec::new();
-        self.queues.touch_all(|_, queue| {
-            for request in
-                queue.take_all(|request| request.jobs().iter().any(|job| is_cancelled(job)))
-            {
-                let due = request.ready_at;
-                if let Some(rest) = request.without(is_cancelled, &mut cancelled) {
-                    queue.waiting.push(rest, due);
-                }
-            }
-        });
+        let cancelled = self.queues.take_out(|job| self.cancellations.covers(job));
         self.departures
             .waiting
             .extend(cancelled.into_iter().map(Departure::Cancelled));
@@ -459,7 +464,12 @@ impl Scheduler {
         let is_paused = self.situation.is_paused();
         let pool = self.handler.pool(None);
         if let Some(pool) = &pool {
-            let most = if is_paused { 1 } else { slots.free() };
+            let is_early = self.next_request().is_some_and(|next| self.is_early(next));
+            let most = match () {
+                () if is_early => 0,
+                () if is_paused => 1,
+                () => slots.free(),
+            };
             pool.expect(Starts {
                 jobs: demand.jobs.min(most),
                 per_second: outlook.whole_per_second,
@@ -489,13 +499,18 @@ impl Scheduler {
         let next = self
             .queues
             .next_alarm()
-            .min(self.cancellations.call(holds_jobs, now));
+            .min(self.cancellations.call(holds_jobs, now))
+            .min(self.claim_next(now))
+            .min(self.claims.call(now));
         send.into_iter().chain(sweep).fold(next, Time::min)
     }
 
     /// Dropping the future takes nothing, and loses nothing.
     pub async fn news(&mut self) -> News {
-        let could_start = self.awaits_permit();
+        let next = self.next_request();
+        let could_start =
+            self.awaits_permit() && next.is_some_and(|next| self.may_ask_for_permit(next));
+        let idleness = next.and_then(|next| self.idleness(next));
         let queue = self
             .turn
             .as_ref()
@@ -505,8 +520,9 @@ impl Scheduler {
             biased;
             owner = self.preparations.next() => owner,
             reading = self.cancellations.calls.answer() => return News::Cancelled(reading),
+            news = self.claims.calls.answer() => return News::Claimed(news),
             () = self.gate.limiter.tenants().changed(), if self.sorting.is_some() => return News::Changed,
-            cleared = clearance(queue, &*self.handler, &self.gate) => return cleared,
+            cleared = clearance(queue, idleness, &*self.handler, &self.gate) => return cleared,
         };
         self.queues.touch(&owner);
         News::Changed
@@ -525,8 +541,11 @@ impl Scheduler {
         let queue = self.queues.touch(owner);
         let is_gone =
             |job: &Held| leases.has_lapsed(&job.message.id, now) || self.cancellations.covers(job);
-        let can_take =
-            |next: &Request| next.cost() <= paid || next.jobs().iter().all(|job| is_gone(job));
+        let is_claimed =
+            |next: &Request| next.jobs().iter().all(|job| self.claims.lets_go(job, now));
+        let can_take = |next: &Request| {
+            (next.cost() <= paid && is_claimed(next)) || next.jobs().iter().all(|job| is_gone(job))
+        };
         let mut gone = Vec::new();
         let request = std::iter::from_fn(|| queue.take_next_if(can_take))
             .find_map(|request| request.without(is_gone, &mut gone));
@@ -541,8 +560,10 @@ impl Scheduler {
                 "a lease lapsed before its job could start, so the queue will deliver it again"
             );
             leases.end(&job.message.id);
+            self.claims.give_up(job.number);
         }
         let mut request = request?;
+        request.jobs().iter().for_each(|job| self.claims.sent(job));
         request.has_room = false;
         request.stamps().for_each(|stamp| stamp.deferrals = 0);
         queue.open += 1;
@@ -569,7 +590,12 @@ impl Scheduler {
 }
 
 /// Never ends without a tenant queue that has a job.
-async fn clearance(queue: Option<&TenantQueue>, handler: &dyn Handler, gate: &Gate) -> News {
+async fn clearance(
+    queue: Option<&TenantQueue>,
+    idleness: Option<Idleness>,
+    handler: &dyn Handler,
+    gate: &Gate,
+) -> News {
     let Some((queue, next)) = queue.and_then(|queue| Some((queue, queue.next()?))) else {
         return std::future::pending().await;
     };
@@ -580,6 +606,7 @@ async fn clearance(queue: Option<&TenantQueue>, handler: &dyn Handler, gate: &Ga
         pool,
         connects_first: false,
         new_since: next.hop.stale_at,
+        idleness,
         can_ask_again: next.hop.can_ask_again(),
     };
     let cleared = match &queue.keyless {
@@ -614,6 +641,7 @@ mod tests {
             handler: plan.handler,
             sink: None,
             cancellations: None,
+            journal: plan.sharing.journal(&plan.meter),
             meter: plan.meter,
         };
         let mut scheduler = Scheduler::new(&plan.settings, &parts);
