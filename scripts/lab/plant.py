@@ -28,7 +28,24 @@ class Bug(NamedTuple):
     test: str = "the_promises_hold_for_every_seed"
 
 
+WRITES = "sim::writes::the_promises_hold_for_every_seed"
 BUGS = [
+    Bug(
+        "a dead task's write goes again",
+        "policy/writes/job.rs",
+        "claim.is_final || has_own_key",
+        "has_own_key",
+        "twice",
+        WRITES,
+    ),
+    Bug(
+        "a record forgets its latest write",
+        "policy/writes/record.rs",
+        "self.whole.max(place)",
+        "self.whole",
+        "is stale",
+        WRITES,
+    ),
     Bug(
         "a late write pushes nothing back",
         "policy/limits/pacer.rs",

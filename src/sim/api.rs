@@ -34,6 +34,8 @@ pub struct Script {
     pub is_unwanted: bool,
     /// What it takes from the API's bucket, if there is one.
     pub tokens: u32,
+    /// Where jobs are writes, it is a PUT to this record and no POST.
+    pub record: Option<usize>,
 }
 
 /// A limit on tokens that drainer has not been told of. It fills in a second.
@@ -111,6 +113,11 @@ pub struct Books {
     pub has_pages: bool,
     /// Jobs then go in bulk. If it has a key, their answers come in any order.
     pub bulk: Option<Bulk>,
+    /// Jobs are then POSTs and PUTs, and the API acts on each that it does not refuse, whether or not it answers.
+    pub has_writes: bool,
+    pub is_idempotent: bool,
+    /// The jobs that it has acted on, in order.
+    pub taken: Vec<usize>,
     /// Every so many requests, one stalls for this long between its permit and its write.
     pub stalls: Option<(usize, Duration)>,
     writes: usize,
@@ -188,7 +195,7 @@ impl Api {
             }
         }
         tracing::debug!(jobs = jobs.len(), "a request in bulk");
-        let served = self.serve(jobs[0], false).await;
+        let served = self.serve_for(&jobs, false).await;
         let mut books = self.0.lock();
         let is_spoilt = jobs
             .iter()
@@ -221,7 +228,16 @@ impl Api {
     }
 
     pub async fn serve(&self, job: usize, is_last: bool) -> Served {
+        self.serve_for(&[job], is_last).await
+    }
+
+    /// By the first job's script.
+    async fn serve_for(&self, jobs: &[usize], is_last: bool) -> Served {
+        let job = jobs[0];
         let answer = self.0.lock().arrive(job, is_last);
+        if matches!(answer.status, 200 | 504 | NO_REPLY) {
+            self.0.lock().taken.extend(jobs);
+        }
         let _open = Open { api: self, job };
         let duration = self.0.lock().scripts[job].duration;
         sleep(if answer.status == 200 {
@@ -239,6 +255,11 @@ impl Books {
     pub fn message(&self, job: usize) -> String {
         match self.bulk {
             Some(_) => json!({"url": format!("/{}", job % 3 / 2), "body": {"n": job}}).to_string(),
+            None if self.has_writes => {
+                let record = self.scripts[job].record;
+                let url = record.map_or("/new".into(), |record| format!("/{record}"));
+                json!({"method": record.map_or("POST", |_| "PUT"), "url": url, "body": [{"n": job}]}).to_string()
+            }
             None => format!("/{job}"),
         }
     }

@@ -32,6 +32,7 @@ fn drawn(is_file: bool) -> (Fleet, Way) {
         ..Bulk::default()
     });
     fleet.api.0.lock().network = Network::drawn();
+    fleet.api.0.lock().is_idempotent = true;
     let way = Way {
         pages: 1,
         has_urgent: !is_file && sometimes(),

@@ -65,7 +65,13 @@ async fn keeps_the_contract(queue: &dyn Queue) {
     held.sort_by_key(|message| message.body.clone());
     assert!(
         held.iter()
-            .map(|message| (message.body.clone(), message.stamp.clone()))
+            .map(|message| (
+                message.body.clone(),
+                Stamp {
+                    sent_at: None,
+                    ..message.stamp.clone()
+                }
+            ))
             .eq(five_jobs())
     );
 

@@ -99,8 +99,8 @@ impl Fleet {
                 },
                 max_outage: secs(3600),
                 grace: secs(110),
+                order: Default::default(),
                 until_empty: false,
-
                 expects_costs: false,
                 expects_tenants: false,
             },
@@ -116,16 +116,17 @@ impl Fleet {
     pub fn enqueue(&self, scripts: impl Iterator<Item = Script>) {
         let mut books = self.api.0.lock();
         for script in scripts {
-            let job = books.scripts.len().to_string();
+            let job = books.scripts.len();
+            books.scripts.push(script);
             let queue = self
                 .urgent
                 .as_ref()
                 .filter(|_| script.is_urgent)
                 .unwrap_or(&self.queue);
             queue.add(
-                books.message(books.scripts.len()),
+                books.message(job),
                 Stamp {
-                    key: job,
+                    key: job.to_string(),
                     batch: Some(
                         if script.is_unwanted {
                             "unwanted"
@@ -134,12 +135,11 @@ impl Fleet {
                         }
                         .into(),
                     ),
-                    row: Some(books.scripts.len() as u64 + 1),
+                    row: Some(job as u64 + 1),
                     tenant: script.tenant.map(tenant),
                     ..Stamp::default()
                 },
             );
-            books.scripts.push(script);
             books.served.push(0);
         }
     }
@@ -255,6 +255,7 @@ impl Fleet {
                 key: job.to_string(),
                 row: Some(job as u64 + 1),
                 tenant: self.api.0.lock().scripts[job].tenant.map(tenant),
+                order: Some(self.settings.order),
                 ..Stamp::default()
             };
             Ok(Entry {
@@ -267,6 +268,7 @@ impl Fleet {
             })
         };
         let jobs = self.api.0.lock().scripts.len();
+        let has_ordered_writes = self.api.0.lock().has_writes;
         state
             .load(
                 Load {
@@ -274,6 +276,7 @@ impl Fleet {
                         digest: "digest".into(),
                         ..Loaded::default()
                     },
+                    has_ordered_writes,
                     ..Load::default()
                 },
                 (0..jobs).map(entry),
@@ -283,10 +286,12 @@ impl Fleet {
         let clock = Clock::starting_at(self.now());
         let blueprint = Blueprint {
             queue: Arc::new(SqliteQueue::new(state.clone(), clock.clone())),
-            sharing: Sharing::Local(Arc::new(state)),
+            sharing: Sharing::Local {
+                store: Arc::new(state.clone()),
+                journal: Arc::new(state),
+            },
             settings: worker::Settings {
                 until_empty: true,
-
                 ..self.settings
             },
             ..self.blueprint(Meter::new(clock), Controls::default())

@@ -17,6 +17,7 @@ mod table;
 mod tenants;
 mod trouble;
 mod workloads;
+mod writes;
 
 use std::ops::Range;
 use std::time::Duration;

@@ -30,6 +30,7 @@ pub fn handler(api: Api, is_proxied: bool, clock: Clock) -> Arc<dyn Handler> {
     let target = "http://api/".parse().unwrap();
     let has_pages = api.0.lock().has_pages;
     let bulk = api.0.lock().bulk.clone();
+    let is_idempotent = api.0.lock().is_idempotent;
     let pool = Pool::new(api.clone());
     let mut wire = wire::Settings::default();
     if bulk.is_some() {
@@ -71,7 +72,7 @@ pub fn handler(api: Api, is_proxied: bool, clock: Clock) -> Arc<dyn Handler> {
         pages,
         save: None,
         bulk,
-        is_idempotent: true,
+        is_idempotent,
     };
     Arc::new(Http::through(Hosts::One(pool), settings, wire, clock).unwrap())
 }
@@ -129,19 +130,11 @@ impl Link for FakeLink {
         travel(round_trip / 2 + jitter.mul_f64(fastrand::f64())).await;
         let is_last = request.uri().query().is_some() || !self.api.0.lock().has_pages;
         let is_bulk = self.api.0.lock().bulk.is_some();
+        let jobs = jobs_in(request).await;
         let (answer, body) = if is_bulk {
-            let body = request.into_body().collect().await.unwrap().to_bytes();
-            let rows: Vec<BTreeMap<String, usize>> = serde_json::from_slice(&body).unwrap();
-            self.api
-                .serve_all(rows.iter().map(|row| row["n"]).collect())
-                .await
+            self.api.serve_all(jobs).await
         } else {
-            (
-                self.api
-                    .serve(request.uri().path()[1..].parse().unwrap(), is_last)
-                    .await,
-                String::new(),
-            )
+            (self.api.serve(jobs[0], is_last).await, String::new())
         };
         travel(round_trip / 2).await;
         if answer.status == NO_REPLY {
@@ -161,6 +154,16 @@ impl Link for FakeLink {
     async fn recover(&self) -> bool {
         true
     }
+}
+
+/// A read names its job in its path, and a write in its body.
+async fn jobs_in(request: Request<Body>) -> Vec<usize> {
+    if request.method().is_safe() {
+        return vec![request.uri().path()[1..].parse().unwrap()];
+    }
+    let body = request.into_body().collect().await.unwrap().to_bytes();
+    let rows: Vec<BTreeMap<String, usize>> = serde_json::from_slice(&body).unwrap();
+    rows.iter().map(|row| row["n"]).collect()
 }
 
 /// Even a sleep of nothing would take a tick of the timer.

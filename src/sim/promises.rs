@@ -14,7 +14,7 @@ use crate::policy::limits::rate::Limit;
 
 pub type Verdict = Result<(), String>;
 
-fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Verdict {
+pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Verdict {
     if holds { Ok(()) } else { Err(otherwise()) }
 }
 
@@ -98,25 +98,32 @@ pub async fn the_next_batch_uses_the_limit(fleet: &Fleet) -> Verdict {
     // A rate that throttles have lowered climbs back meanwhile, and a quota returns.
     sleep(secs(120)).await;
     let began = fleet.began.elapsed().as_secs();
-    let jobs = (12.0 * fleet.limits.limit.per_second().unwrap()) as usize;
+    let jobs = (20.0 * fleet.limits.limit.per_second().unwrap()) as usize;
     fleet.enqueue((0..jobs).map(|_| Script::default()));
-    sleep(secs(8)).await;
+    sleep(secs(16)).await;
     // The smallest quota that a seed draws lasts for six seconds.
-    the_limit_is_used(fleet, began + 3..began + 6)
+    let (from, to) = if fleet.limits.quotas.is_empty() {
+        (5, 15)
+    } else {
+        (3, 6)
+    };
+    the_limit_is_used(fleet, began + from..began + to)
 }
 
 /// Every job has a result; and, unless a fault touched it, was served once.
 pub fn no_job_is_lost(fleet: &Fleet) -> Verdict {
     let books = fleet.api.0.lock();
     let mut endings = vec![None; books.scripts.len()];
-    books.results.iter().for_each(|(_, result)| {
-        endings[result.key.parse::<usize>().unwrap()] = Some(result.outcome)
-    });
+    for (_, result) in &books.results {
+        endings[result.key.parse::<usize>().unwrap()] = Some(result);
+    }
     for (job, (ending, served)) in endings.into_iter().zip(&books.served).enumerate() {
         require(ending.is_some(), || {
             format!("promise 3: job {job} has no result")
         })?;
-        require(ending == Some(Ending::Dead) || *served > 0, || {
+        let needs_no_request =
+            |result: &Record| result.outcome == Ending::Dead || result.superseded;
+        require(ending.is_some_and(needs_no_request) || *served > 0, || {
             format!("promise 3: job {job} is done, and was never served")
         })?;
         let is_touched = fleet
