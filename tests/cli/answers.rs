@@ -23,7 +23,7 @@ fn a_prompt_is_sent_as_it_is_in_its_file_and_a_change_sends_the_rows_again() {
     assert_eq!(api.hits()[0].json()["system"], prompt);
     dir.write("prompt.txt", "Label {text}.");
     assert_has(
-        &dir.run(&format!("run jobs {ASK}"), 0).err(),
+        &dir.run(&format!("run jobs {ASK} --idempotent"), 0).err(),
         "`{text}` in `prompt.txt` is sent as it stands",
     );
     assert_eq!(api.count(), 4);

@@ -49,7 +49,8 @@ fn a_purged_batch_is_not_done_whatever_its_counts_say() {
     );
     assert_has(&waited.err(), "1 job did not end");
     assert_has(
-        &dir.run("results --batch night", 3).err(), "1 of its 2 jobs have a result",
+        &dir.run("results --batch night", 3).err(),
+        "1 of its 2 jobs have a result",
     );
     dir.refuses("results --batch nigth", "no batch is named `nigth`");
 }
@@ -72,6 +73,7 @@ fn a_name_that_is_used_again_gets_a_warning_and_its_own_summary() {
         json!({"done": 1, "dead": 1, "approximate": false}),
     );
 
+    dir.write("jobs", "/other\n/another\n");
     let again = dir.run(line, 0);
     assert_has(&again.err(), "was used before");
     assert_fields(&again.lines()[0], json!({"sent": 2, "done": 2, "dead": 0}));

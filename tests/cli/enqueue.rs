@@ -121,6 +121,7 @@ fn with_wait_it_exits_by_its_own_batch() {
     dir.run("enqueue jobs --batch late --wait --timeout 1s", 3);
     let _worker = dir.start("work --concurrency 1");
     dir.run("wait --batch late", 1);
+    dir.write("jobs", "/a\n/b\n/c\n");
     dir.run("enqueue jobs --batch late --wait", 0);
     assert_eq!(api.count(), 6);
     dir.refuses("wait --batch typo", "no batch is named `typo`");

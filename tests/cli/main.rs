@@ -14,6 +14,7 @@ mod formats;
 mod input;
 mod limits;
 mod on_call;
+mod once;
 mod operate;
 mod own_code;
 mod pages;

@@ -215,9 +215,7 @@ fn wait_says_how_it_ended_and_counts_from_the_batchs_start() {
         .dir(&api, "")
         .with("AWS_ENDPOINT_URL_DYNAMODB", &deaf.url)
         .start("work");
-    eventually("every result", || {
-        dir.run("results", 0).lines().len() == 3
-    });
+    eventually("every result", || dir.run("results", 0).lines().len() == 3);
     drop(worker);
     aws.send("/slow");
     assert_eq!(ended("--batch night", 1), "finished");

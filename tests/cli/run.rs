@@ -109,7 +109,8 @@ fn an_edited_file_repeats_only_what_changed_and_fresh_repeats_all() {
         ]
         .concat(),
     );
-    let run = dir.run("run jobs --state kept", 0);
+    dir.refuses("run jobs --state kept", "1 done write would be sent again");
+    let run = dir.run("run jobs --state kept --redo changed", 0);
     assert_eq!(
         BTreeSet::from_iter(api.targets().split_off(3)),
         ["/changed".into(), "/new".into()].into()

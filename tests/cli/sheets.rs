@@ -243,7 +243,7 @@ fn any_cell_survives_two_trips_through_a_sheet() {
     for step in 0..3 {
         dir.run(
             &format!(
-                r#"run {step} --url-template '/{step}/{{n}}' --body-template '{{"v": "{{+value}}"}}' --format sheet --out {}"#,
+                r#"run {step} --url-template '/{step}/{{n}}' --body-template '{{"v": "{{+value}}"}}' --method PUT --format sheet --out {}"#,
                 step + 1
             ),
             0,

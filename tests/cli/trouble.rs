@@ -141,7 +141,10 @@ fn a_queue_with_another_rate_on_the_same_budget_does_not_end_set_rate() {
         .with("DRAINER_TABLE", "limits")
         .with("DRAINER_BUDGET", "api");
     let work = |flags: &str| {
-        dir.run(&format!("work --until-empty --dlq dead --out none {flags}"), 0);
+        dir.run(
+            &format!("work --until-empty --dlq dead --out none {flags}"),
+            0,
+        );
         dir.run("status --json", 0).lines()[0]["overrides"]
             .to_string()
             .contains("set-rate")

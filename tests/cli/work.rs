@@ -262,7 +262,10 @@ fn what_is_missing_is_named_with_its_fix() {
     }
     let arn = aws.attributes("dead")["QueueArn"].take();
     aws.on("dead", "SendMessage", json!({"MessageBody": "not a job"}));
-    dir.run(&format!("work --queue {arn} --dlq jobs --out none --until-empty"), 1);
+    dir.run(
+        &format!("work --queue {arn} --dlq jobs --out none --until-empty"),
+        1,
+    );
     assert_eq!(aws.counts("jobs"), [1, 0, 0]);
 
     let denying = aws.behind(|hit| {
