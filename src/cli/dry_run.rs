@@ -89,6 +89,9 @@ pub async fn show(
             return Ok(());
         }
         total.requests += 1;
+        total.cost = total
+            .cost
+            .saturating_add(piece.map_or(0, |piece| piece.base_cost));
         if let Some(tenant) = message.tenant.clone() {
             *by_tenant.entry(tenant).or_default() += 1;
         }

@@ -36,7 +36,11 @@ fn has(list: &str, flag: &str) -> bool {
 /// `stated` has the flags whose values count in another form than they were typed in.
 pub fn sending(given: &Typed, stated: Typed) -> Sending {
     let is_paged = given.contains_key("next-page");
-    let is_off = |flag: &str| flag == "poll-202" && given[flag] == ["false"];
+    let is_off = |flag: &str| {
+        [("poll-202", "false"), ("bulk-reply", "none")]
+            .iter()
+            .any(|(name, off)| flag == *name && given[flag] == [*off])
+    };
     let counts = |flag: &str| {
         (given.contains_key(flag) || flag.ends_with(SALTED))
             && !is_off(flag)

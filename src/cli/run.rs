@@ -123,7 +123,7 @@ impl Args {
         )?;
         let staged = self
             .input
-            .read(target.is_none(), self.handler.bulk.settings().is_some())
+            .read(target.is_none(), self.handler.bulk.is_on())
             .await?;
         if limits.counts_costs() && !limits.counts_tokens && !staged.has_costs && staged.count > 0 {
             warn!("no job has a cost, {COSTLESS}");

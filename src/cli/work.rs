@@ -154,10 +154,9 @@ impl Args {
             )
             .await?;
         let handler = self.adapted(handler)?;
-        let order = self.rows.order(
-            self.handler.target()?.is_none(),
-            self.handler.bulk.settings().is_some(),
-        )?;
+        let order = self
+            .rows
+            .order(self.handler.target()?.is_none(), self.handler.bulk.is_on())?;
         let settings = worker::Settings {
             order: order.unwrap_or_default(),
             ..settings

@@ -176,7 +176,7 @@ impl Exchange<'_> {
         }
     }
 
-    fn status_line(&self) -> String {
+    pub fn status_line(&self) -> String {
         let status = StatusCode::from_u16(self.status).ok();
         match status.and_then(|status| status.canonical_reason()) {
             Some(reason) => format!("HTTP {} {reason}", self.status),

@@ -146,17 +146,14 @@ pub fn after_submit(
 
 /// What a successful reply to a poll means.
 pub fn after_poll(exchange: &Exchange, poll: &Step, deadline: Duration, now: Time) -> Verdict {
-    let status = poll
-        .by_body
-        .then(|| STATUS.first(&exchange.text))
-        .flatten()
-        .map(|status| json::plain_text(&status));
+    let status = status(exchange, poll);
     if poll.by_body && status.is_none() && !exchange.is_whole {
         return ended_badly("the operation's reply is too long to find its `status` in");
     }
     let age = now - poll.since;
-    match status.map(|status| status.to_ascii_lowercase()).as_deref() {
+    match status.as_deref() {
         Some("succeeded") => return Verdict::Done,
+        Some("failed") if poll.seat.is_some_and(|seat| seat.of > 1) => return Verdict::Split,
         Some(end @ ("failed" | "canceled" | "cancelled")) => {
             return ended_badly(format!("the operation ended as {}", excerpt(end, 20)));
         }
@@ -185,4 +182,9 @@ pub fn after_poll(exchange: &Exchange, poll: &Step, deadline: Duration, now: Tim
         step: poll.clone(),
         after: after.min(deadline - age),
     }
+}
+
+fn status(exchange: &Exchange, poll: &Step) -> Option<String> {
+    let status = poll.by_body.then(|| STATUS.first(&exchange.text))??;
+    Some(json::plain_text(&status).to_ascii_lowercase())
 }

@@ -174,7 +174,10 @@ pub struct Stamp {
     /// In a state file: a later write to its record has been sent.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub overtaken: bool,
-    /// How often it was dead and went again.
+    /// It shares a bulk request only with jobs that have the same. Set when its operation is halved.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub half: Option<String>,
+    /// How often it was dead, or its operation was halved, and it went again.
     #[serde(skip_serializing_if = "is_zero")]
     pub redrives: u32,
     /// How often in a row it has been sent back to wait for its tenant.
@@ -212,6 +215,16 @@ pub struct Step {
     /// The page that it brings, if that is not the first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub page: Option<Box<Page>>,
+    /// Set if the job went in bulk.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seat: Option<Seat>,
+}
+
+/// A job's place in a bulk request, from 0, and how many jobs that had.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Seat {
+    pub index: usize,
+    pub of: usize,
 }
 
 impl Step {
@@ -222,6 +235,7 @@ impl Step {
             since: now,
             see_other: false,
             page: None,
+            seat: None,
         }
     }
 

@@ -164,7 +164,7 @@ impl HandlerFlags {
                             .fixed_text(),
                     );
                     let naming = self.poll_202.clone().unwrap_or_default();
-                    let must_poll = !matches!(naming, Naming::Optional);
+
                     let settings = requests::Settings {
                         target,
                         polling: Polling {
@@ -173,13 +173,12 @@ impl HandlerFlags {
                         },
                         pages: self.exports.pages(),
                         save: self.exports.save(),
-                        bulk: self.bulk.settings(),
+                        bulk: self.bulk.settings()?,
                         is_idempotent: self.idempotent,
                     };
                     let steps = [
                         ("--next-page", settings.pages.is_some()),
                         ("--save", settings.save.is_some()),
-                        ("--poll-202", must_poll),
                     ];
                     if let Some((flag, _)) = steps
                         .iter()
@@ -212,6 +211,10 @@ impl HandlerFlags {
 
         let headers = &mut wire.credentials.headers;
         if self.form {
+            ensure!(
+                !self.bulk.is_on(),
+                "a form holds one job, and --bulk sends many\nhint: give one or the other"
+            );
             ensure!(
                 headers.iter().all(|(name, _)| name != CONTENT_TYPE),
                 "--form is a content type, and so is a --header\nhint: give one or the other"

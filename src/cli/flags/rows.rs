@@ -154,7 +154,7 @@ fn body_template(given: &str) -> Result<BodyTemplate> {
         .map_err(anyhow::Error::msg)
 }
 
-fn read_text(path: &str) -> Result<String, String> {
+pub fn read_text(path: &str) -> Result<String, String> {
     let mut text = String::new();
     let read =
         File::open(path).and_then(|file| file.take(LARGEST_TEMPLATE + 1).read_to_string(&mut text));

@@ -101,6 +101,12 @@ impl Held {
             && self.stamp.next.as_ref().is_none_or(is_own)
     }
 
+    /// The least that a request with it costs.
+    pub fn least_cost(&self) -> u64 {
+        self.cost
+            .saturating_add(self.piece.as_ref().map_or(0, |piece| piece.base_cost))
+    }
+
     /// A job pays its cost when it is submitted, and again only for each page.
     pub fn is_charged(&self) -> bool {
         self.stamp.next.as_ref().is_none_or(Step::is_page)

@@ -169,7 +169,7 @@ pub enum Verdict {
     },
     /// The API has taken the request, and has an answer for each of its jobs, in their order.
     Each(Vec<Reply>),
-    /// It has refused the whole request, perhaps for one of its jobs.
+    /// The operation that several jobs share has failed, perhaps for one of them.
     Split,
     /// The trouble is ours, such as a full disk. The worker stops, and the job pays nothing.
     Broken(String),
@@ -219,7 +219,24 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// What it tells the gate. A request is throttled if any job in it is.
+    pub fn has_a_success(&self) -> bool {
+        match &self.verdict {
+            Verdict::Each(answers) => answers.iter().any(Reply::has_a_success),
+            verdict => matches!(verdict, Verdict::Done | Verdict::Next { .. }),
+        }
+    }
+
+    /// Whether one job in a request of several may be why all of it failed.
+    pub fn may_be_spoilt(&self) -> bool {
+        let is_taken = self
+            .output
+            .status
+            .is_some_and(|status| (200..300).contains(&status));
+        matches!(&self.verdict, Verdict::Failed(failure) if !is_taken && matches!(failure.reach, Reach::Answered | Reach::Lost))
+    }
+
+    /// What it tells the gate. In bulk, one job's throttle or refused key is the request's,
+    /// and so is a failure that all its jobs have.
     pub fn outcome(&self) -> Outcome<'_> {
         match &self.verdict {
             Verdict::Done | Verdict::Next { .. } | Verdict::DeadEnd { .. } => Outcome::Passed,
@@ -231,9 +248,14 @@ impl Reply {
                 cause,
             },
             Verdict::Each(answers) => {
-                let mut outcomes = answers.iter().map(Reply::outcome);
-                outcomes
-                    .rfind(|it| matches!(it, Outcome::Throttled { .. }))
+                let outcomes = || answers.iter().map(Reply::outcome);
+                let is_shared = |outcome: &Outcome| match outcome {
+                    Outcome::Failed(failure, _) => failure.fault == Fault::Unauthorized,
+                    outcome => matches!(outcome, Outcome::Throttled { .. }),
+                };
+                outcomes()
+                    .rfind(is_shared)
+                    .or(outcomes().next().filter(|_| !self.has_a_success()))
                     .unwrap_or(Outcome::Passed)
             }
             Verdict::Again(_) | Verdict::Split | Verdict::Broken(_) | Verdict::Postponed => {

@@ -119,6 +119,11 @@ impl Claims {
         let Some(write) = job.write.as_ref().filter(|_| job.is_unsent_write()) else {
             return;
         };
+        if let Some(entry) = self.entries.get_mut(&job.number) {
+            // Its operation was halved before it ever left this hand, so its first claim still stands.
+            entry.standing = Standing::Unclaimed;
+            return;
+        }
         let stamp = &job.stamp;
         let sent_at = stamp.sent_at.unwrap_or_default();
         // A worker's `any` is how a write that was overtaken is sent all the same.
@@ -227,7 +232,7 @@ impl Claims {
         let reach = match verdict {
             Verdict::Failed(failure) => failure.reach,
             // It goes again in a moment.
-            Verdict::Again(_) | Verdict::Split | Verdict::Throttled { .. } | Verdict::Postponed => {
+            Verdict::Again(_) | Verdict::Throttled { .. } | Verdict::Postponed => {
                 return self.grant(number, asked_at, now);
             }
             _ => Reach::Taken,

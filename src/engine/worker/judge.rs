@@ -17,9 +17,9 @@ use crate::engine::meter::Meter;
 use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault, Reach};
 use crate::model::history::History;
-use crate::model::message::Step;
+use crate::model::job::fingerprint;
+use crate::model::message::{Seat, Step};
 use crate::model::tenant::Owner;
-
 use crate::model::time::{Time, ms, secs};
 use crate::model::tries::Tries;
 use crate::policy::failures::backoff::Backoff;
@@ -43,6 +43,8 @@ pub struct Failed {
     /// How long the API asked this request to wait.
     advice: Option<Duration>,
     output: Output,
+    /// It has several jobs, and the failure may be that of one.
+    may_be_spoilt: bool,
 }
 
 pub struct Judging {
@@ -126,6 +128,12 @@ impl Judging {
         permit.ticket.sent_at = reply.last_call_at.unwrap_or(permit.ticket.sent_at);
         self.count(&reply, permit.ticket.role);
         let mut history = request.history();
+        // The API took most of it, so a throttle in its answers does not follow on from the last.
+        if matches!(reply.outcome(), Outcome::Throttled { .. }) && reply.has_a_success() {
+            permit.report(Outcome::Passed, None, &mut history, request.first().about());
+        }
+        let may_be_spoilt =
+            reply.may_be_spoilt() && request.size() > 1 && request.first().stamp.next.is_none();
         let place = permit.report(
             reply.outcome(),
             reply.rest,
@@ -143,6 +151,17 @@ impl Judging {
         let Some((mut request, verdict)) = rest else {
             return Ok(());
         };
+        if let Verdict::Failed(failure) = &verdict
+            && may_be_spoilt
+            && self.is_halved_at_once(failure, request.owner())
+        {
+            let history = History {
+                has_lost_reply: history.has_lost_reply,
+                ..request.history()
+            };
+            self.halve(request, history, &failure.cause, &output, now);
+            return Ok(());
+        }
         request.set_history(history);
         match verdict {
             Verdict::Done => self.end(request, None, output),
@@ -162,7 +181,7 @@ impl Judging {
                 ),
             },
             Verdict::Each(_) => unreachable!("an answer holds no answers"),
-            Verdict::Split => self.onward.extend(request.halves().map(Onward::AtOnce)),
+            Verdict::Split => self.halve_operation(request, &output, now),
             Verdict::Again(hop) => {
                 if hop.has_new_keys != request.hop.has_new_keys && output.status.is_some() {
                     let cause = "the credentials were refused, and have been renewed";
@@ -200,6 +219,54 @@ impl Judging {
         Ok(())
     }
 
+    /// A throttle or a 403 may be the API's word to everyone, and so may anything in an outage. Those await their ruling.
+    fn is_halved_at_once(&self, failure: &Failure, owner: &Owner) -> bool {
+        !failure.fault.is_denial() && !self.gate.scopes().is_down(owner)
+    }
+
+    /// Each half goes as a request of its own, and its jobs pay nothing.
+    fn halve(
+        &mut self,
+        mut request: Request,
+        history: History,
+        cause: &Cause,
+        output: &Output,
+        now: Time,
+    ) {
+        self.meter.emit(Event::Retrying {
+            job: request.first().about(),
+            attempt: history.failures + 1,
+            cause,
+            after: Duration::ZERO,
+        });
+        request.note(output.as_try(&cause.text, now));
+        request.set_history(history);
+        request.hop = Hop::default();
+        self.onward.extend(request.halves().map(Onward::AtOnce));
+    }
+
+    /// Its jobs may be with several workers, so each goes back to the queue with the name of its half.
+    fn halve_operation(&mut self, mut request: Request, output: &Output, now: Time) {
+        request.note(output.as_try("the operation that it shared with other jobs failed", now));
+        for stamp in request.stamps() {
+            if let Some(Step {
+                url,
+                seat: Some(Seat { index, of }),
+                ..
+            }) = stamp.next.take()
+            {
+                stamp.half = Some(fingerprint(&[&url, &(2 * index / of).to_string()]));
+                stamp.redrives += 1;
+                stamp.history = History::default();
+            }
+        }
+        self.onward.extend(
+            request
+                .halves()
+                .map(|request| Onward::NewStep { request, due: now }),
+        );
+    }
+
     fn count(&self, reply: &Reply, role: Role) {
         let Output { took, status, .. } = reply.output;
         self.meter.emit(Event::Replied { took });
@@ -212,7 +279,7 @@ impl Judging {
         }
     }
 
-    /// Ends each job or rules on it, by its own answer. Returns a request of those that were throttled, and its verdict.
+    /// Ends each job or rules on it, by its own answer. Returns a request of those whose verdict is no job's own, and that verdict.
     fn take_each(
         &mut self,
         request: Request,
@@ -222,8 +289,8 @@ impl Judging {
         now: Time,
     ) -> Option<(Request, Verdict)> {
         assert_eq!(request.size(), answers.len(), "each job has one answer");
-        let mut throttled = Vec::new();
-        let mut throttle = None;
+        let mut others = Vec::new();
+        let mut shared = None;
         for (job, answer) in request.into_jobs().into_iter().zip(answers) {
             let output = Output {
                 took,
@@ -231,13 +298,14 @@ impl Judging {
             };
             match answer.verdict {
                 Verdict::Done => self.end(Request::new(job, now), None, output),
-                Verdict::Failed(failure) => {
+                Verdict::Failed(failure) if failure.fault != Fault::Unauthorized => {
                     let history = job.stamp.history;
                     let failed = Failed {
                         request: Request::new(job, now),
                         cause: failure.cause.clone(),
                         advice: None,
                         output,
+                        may_be_spoilt: false,
                     };
                     self.unruled += 1;
                     self.unruled_bytes += failed.output.size();
@@ -251,12 +319,12 @@ impl Judging {
                     );
                 }
                 verdict => {
-                    throttled.push(job);
-                    throttle = Some(verdict);
+                    others.push(job);
+                    shared = Some(verdict);
                 }
             }
         }
-        Request::of_part(throttled, now).zip(throttle)
+        Request::of_part(others, now).zip(shared)
     }
 
     fn end(&mut self, mut request: Request, error: Option<String>, output: Output) {
@@ -304,7 +372,12 @@ impl Judging {
         }
         let history = request.history();
         self.unruled += request.size();
+        let is_taken = failure.reach == Reach::Taken
+            || output
+                .status
+                .is_some_and(|status| (200..300).contains(&status));
         let failed = Failed {
+            may_be_spoilt: request.size() > 1 && request.first().stamp.next.is_none() && !is_taken,
             request,
             cause: failure.cause.clone(),
             advice,
@@ -326,11 +399,20 @@ impl Judging {
             }
         });
         request.hop = Hop::default();
-        for stamp in request.stamps() {
+        let of = request.size();
+        let is_bulk = request.first().piece.is_some();
+        for (index, stamp) in request.stamps().enumerate() {
             // Each step has its own attempts, or a long job would die of scattered failures.
             stamp.history = History::default();
             stamp.tries = Tries::default();
-            stamp.next = step.clone().or(stamp.next.take());
+            let seat = stamp
+                .next
+                .as_ref()
+                .map_or(is_bulk.then_some(Seat { index, of }), |next| next.seat);
+            stamp.next = step
+                .clone()
+                .map(|step| Step { seat, ..step })
+                .or(stamp.next.take());
         }
         let paged = page.map(|page| Departure::Paged {
             page,
@@ -380,11 +462,20 @@ impl Judging {
             cause,
             advice,
             output,
+            may_be_spoilt,
         } = failed;
         self.unruled -= request.size();
         self.unruled_bytes -= output.size();
         request.set_history(history);
         let denial = self.gate.scopes().death_by_denial(request.owner(), now);
+        let is_blamed = ruling != Ruling::Free || history.strikes > 0;
+        if may_be_spoilt && is_blamed && denial.is_none() {
+            let history = History {
+                has_lost_reply: history.has_lost_reply,
+                ..History::default()
+            };
+            return self.halve(request, history, &cause, &output, now);
+        }
         if denial.is_some() || ruling == Ruling::Dead {
             return self.end(request, denial.or(Some(cause.text)), output);
         }

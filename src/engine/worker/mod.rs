@@ -201,6 +201,9 @@ impl Worker {
             let ticket = &answered.running.permit.ticket;
             self.scheduler.answered(&ticket.owner, now - ticket.sent_at);
             answered.doubt_if_final();
+            let is_outage = self.gate.scopes().is_down(answered.running.request.owner());
+            self.scheduler
+                .learn_size(&answered.running.request, &answered.reply, is_outage, now);
             for (job, verdict) in answered.verdicts() {
                 self.scheduler.claims.answered(job, verdict, now);
             }

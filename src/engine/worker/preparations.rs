@@ -45,6 +45,15 @@ impl Preparations {
         Ok(readiness != Readiness::Missing)
     }
 
+    /// Whether its jobs have waited long for their credentials or their host.
+    pub fn is_slow(&self, owner: &Owner, now: Time) -> bool {
+        self.wanted
+            .get(owner)
+            .copied()
+            .flatten()
+            .is_some_and(|at| now - at >= LONG)
+    }
+
     /// Makes the calls that there is room for.
     pub fn call(&mut self, now: Time) {
         let is_recent = |owner: &Owner| {

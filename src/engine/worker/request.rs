@@ -16,6 +16,10 @@ pub struct Request {
     filling: Filling,
     /// Whether another job may join. A request that has been tried stays as it is, so that its key repeats.
     pub has_room: bool,
+    /// It has not been sent, so its jobs can be grouped anew.
+    pub is_loose: bool,
+    /// It is part of a request that failed, and so says nothing of how large one should be.
+    pub is_half: bool,
     pub hop: Hop,
     pub ready_at: Time,
     /// When it first had a page that the queue does not know of.
@@ -29,6 +33,8 @@ impl Request {
         Request {
             filling: Filling::of(job.piece.as_ref(), job.cost),
             has_room: job.piece.is_some(),
+            is_loose: job.piece.is_some(),
+            is_half: false,
             jobs: vec![job],
             hop: Hop::default(),
             ready_at: now,
@@ -42,6 +48,7 @@ impl Request {
         let mut jobs = jobs.into_iter();
         let mut request = Request::new(jobs.next()?, ready_at);
         request.has_room = false;
+        request.is_loose = false;
         for job in jobs {
             request.filling.add(job.piece.as_ref(), job.cost);
             request.jobs.push(job);
@@ -112,7 +119,8 @@ impl Request {
     pub fn goes_with(&self, job: &Held) -> bool {
         let standing = |it: History| (it.attempts, it.strikes, it.fault, it.excused);
         let pieces = self.first().piece.as_ref().zip(job.piece.as_ref());
-        pieces.is_some_and(|(one, other)| one.route == other.route)
+        pieces
+            .is_some_and(|(one, other)| one.route == other.route && !self.filling.has_key_of(other))
             && self.is_urgent() == job.message.is_urgent
             && standing(self.history()) == standing(job.stamp.history)
     }
@@ -145,6 +153,10 @@ impl Request {
         [self.jobs, second]
             .into_iter()
             .filter_map(move |jobs| Request::of_part(jobs, self.ready_at))
+            .map(|half| Request {
+                is_half: true,
+                ..half
+            })
     }
 
     pub fn attempt(&self) -> Attempt {

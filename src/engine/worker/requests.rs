@@ -8,6 +8,9 @@ use super::request::Request;
 use crate::model::time::Time;
 use crate::policy::bulk::Capacity;
 
+/// A job joins only one of the latest so many requests, so that time grows in step with the jobs.
+pub const MOST_FILLING: usize = 128;
+
 #[derive(Clone, Copy, Default, Add, AddAssign, Sub, SubAssign)]
 pub struct Counts {
     pub requests: usize,
@@ -62,9 +65,16 @@ impl Requests {
     pub fn absorb(&mut self, lone: &Request, capacity: Capacity) -> bool {
         let job = &lone.jobs()[0];
         let is_host = |request: &Request| request.has_room && request.goes_with(job);
-        let Some(index) = self.requests.iter().rposition(is_host) else {
+        let Some(from_last) = self
+            .requests
+            .iter()
+            .rev()
+            .take(MOST_FILLING)
+            .position(is_host)
+        else {
             return false;
         };
+        let index = self.len() - 1 - from_last;
         let mut host = self.take(index).expect("it was found there");
         let has_joined = host.try_add(job, capacity);
         self.insert(index, host);

@@ -6,6 +6,7 @@ use super::request::Request;
 use super::requests::{Counts, Delayed, Requests};
 use crate::model::fault::Failure;
 use crate::model::time::Time;
+use crate::policy::bulk::Sizing;
 use crate::policy::failures::draw::{Candidate, Draw};
 use crate::policy::failures::throttles::Place;
 use crate::policy::limits::demand::{Demand, Slots};
@@ -21,6 +22,8 @@ pub struct TenantQueue {
     is_retrys_turn: bool,
     /// Bulk requests that wait for more jobs, oldest first.
     pub gathering: Requests,
+    /// Set while its own failures keep a tenant's requests smaller than the others'.
+    pub sizing: Option<Sizing>,
     /// Retries that are not yet due.
     pub waiting: Delayed,
     /// They go back to the queue, as soon as they have places in their tenant's timetable.

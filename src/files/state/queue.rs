@@ -23,6 +23,8 @@ use crate::model::message::Message;
 use crate::model::time::{Time, ms};
 
 const RECEIVE_WAIT: Duration = ms(50);
+/// A draw looks no further than this past rows that are drawn already.
+const DRAW_SCANS: i64 = 8;
 const BYTES_A_RECEIVE: usize = 4 << 20;
 
 pub(super) const CURSORS: &str = "cursors";
@@ -112,7 +114,7 @@ fn draw(db: &Connection, cursors: &mut Cursors, most: usize, now: Time) -> Resul
     let mut bytes = 0;
     for _ in 0..most {
         let after = fastrand::i64(cursors.fresh..last.max(cursors.fresh + 1));
-        let mut rows = select.query(params![after, -1])?;
+        let mut rows = select.query(params![after, DRAW_SCANS])?;
         while bytes < BYTES_A_RECEIVE
             && let Some(row) = rows.next()?
         {

@@ -28,18 +28,17 @@ pub fn apply(db: &Connection, now: &Sending, rules: &Rules) -> Result<()> {
         others
     };
     let is_answer = now.contains_key("bulk-reply");
-    let needs_more = ["next-page", "save", "poll-202", "bulk"]
+    let needs_more = ["next-page", "save", "poll-202"]
         .into_iter()
         .any(|flag| now.contains_key(flag));
-    let is_kept = is_answer || !now.contains_key("bulk");
+
     let judge = |record: &Record| {
         let text = record
             .body
             .as_deref()
             .map(json::plain_text)
             .unwrap_or_default();
-        let is_whole =
-            is_kept && !record.truncated && record.file.is_none() && record.encoding.is_none();
+        let is_whole = !record.truncated && record.file.is_none() && record.encoding.is_none();
         let stored = |status: u16| Stored {
             status,
             text: &text,
@@ -86,7 +85,7 @@ fn rejudge(
         match judge(record) {
             Finding::Unknown => return Ok(()),
             Finding::Stands => {}
-            // More would have followed its reply, or it answers for other jobs too.
+            // More would have followed its reply.
             Finding::Done if stamp.next.is_some() || needs_more => return Ok(()),
             Finding::Done => {
                 record.outcome = Ending::Done;

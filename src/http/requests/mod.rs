@@ -1,10 +1,13 @@
 //! Jobs that are requests to the API.
 
+mod answers;
 mod bulk;
 mod exports;
+mod frame;
 mod request;
 
-pub use self::bulk::{Bulk, Frame};
+pub use self::bulk::Bulk;
+pub use self::frame::Frame;
 pub use self::request::outline;
 
 use std::sync::{Arc, Once};
@@ -16,10 +19,11 @@ use http::header::AUTHORIZATION;
 use http::{Method, StatusCode};
 use url::{Position, Url};
 
-use self::bulk::Manifest;
+use self::answers::Asked;
 use self::exports::values;
 use self::request::url_of;
 use super::base::Base;
+use super::credentials::Keys;
 use super::dial::Route;
 use super::exchange::Exchange;
 use super::operation::{self, Naming, Polling};
@@ -46,7 +50,6 @@ const STILL_RUNNING: &str = "HTTP 409 Conflict, perhaps with its own earlier req
 #[derive(Clone)]
 pub struct Settings {
     pub target: Target,
-
     pub polling: Polling,
     pub pages: Option<pages::Settings>,
     pub save: Option<save::Settings>,
@@ -95,6 +98,11 @@ impl Http {
             Target::Varying { .. } => Route::AsConfigured,
         };
         wire.credentials.target = Some(target);
+        let bulk = if wire.counts_tokens {
+            bulk.map(Bulk::counting_tokens)
+        } else {
+            bulk
+        };
         // A key of the user's own says that the API honours it.
         let has_key = wire
             .credentials
@@ -136,8 +144,14 @@ impl Http {
         let hop = &attempt.hop;
 
         let (keys, connection) = self.wire.keys(tenant.as_ref(), hop, connection).await?;
-        let messages = attempt.jobs.iter().map(|job| &*job.message);
-        let (job, manifest) = self.job_of(messages, stamp).map_err(Verdict::unsendable)?;
+        let jobs: Vec<_> = attempt
+            .jobs
+            .iter()
+            .map(|job| (&*job.message.body, &job.stamp))
+            .collect();
+        let (job, asked) = self
+            .job_of(&jobs, tenant.as_ref())
+            .map_err(Verdict::unsendable)?;
         let mut request = self
             .request(
                 &job,
@@ -197,7 +211,7 @@ impl Http {
             _ if meets_its_first_try(&exchange, attempt) => {
                 Verdict::failed(Fault::Error, STILL_RUNNING)
             }
-            _ => exchange.verdict(),
+            _ => Verdict::Done,
         };
         if let Verdict::Next { step, .. } = &mut verdict
             && let Ok(mut url) = Url::parse(&step.url)
@@ -205,11 +219,15 @@ impl Http {
             keys.remove_from(&mut url);
             step.url = url.into();
         }
+        // No step follows, so the reply itself decides.
         if matches!(verdict, Verdict::Done) {
-            verdict = exchange.verdict();
+            verdict = match self.bulk_for(stamp) {
+                Some(bulk) => bulk.verdict(&asked, &mut exchange, &self.wire, &secrets),
+                None => exchange.verdict(),
+            };
         }
-        if let (Some(bulk), Some(manifest)) = (&self.bulk, &manifest) {
-            verdict = bulk.verdict(verdict, manifest, &mut exchange, &self.wire, &secrets);
+        if let (Verdict::Each(answers), false) = (&mut verdict, has_own_key) {
+            self.renew_for_answers(answers, attempt, &keys).await;
         }
         if matches!(verdict, Verdict::Done) {
             verdict = self
@@ -227,28 +245,47 @@ impl Http {
         Ok(exchange.reply(verdict))
     }
 
+    /// The jobs whose answers refuse the key go again, if that has been renewed.
+    async fn renew_for_answers(&self, answers: &mut [Reply], attempt: &Attempt, keys: &Keys) {
+        let is_refused = |answer: &&mut Reply| matches!(&answer.verdict, Verdict::Failed(failure) if failure.fault == Fault::Unauthorized);
+        let refused: Vec<_> = answers.iter_mut().filter(is_refused).collect();
+        if refused.is_empty() {
+            return;
+        }
+        let denial = Meaning::Failed(Fault::Unauthorized);
+        if let Some(Verdict::Again(hop)) = self
+            .wire
+            .after_denial(denial, attempt.job().tenant.as_ref(), keys, &attempt.hop)
+            .await
+        {
+            refused
+                .into_iter()
+                .for_each(|answer| answer.verdict = Verdict::Again(hop.clone()));
+        }
+    }
+
     /// A rule that takes a 202 as done comes first, unless the user has asked for polls too.
     fn polls(&self, exchange: &Exchange) -> bool {
         !exchange.is_ruled || !matches!(self.polling.naming, Naming::Optional)
     }
 
-    /// A job that an earlier run left partway through its steps finishes them alone.
+    /// A job that began its steps alone finishes them alone.
     fn bulk_for(&self, stamp: &Stamp) -> Option<&Bulk> {
-        self.bulk.as_ref().filter(|_| stamp.next.is_none())
+        self.bulk
+            .as_ref()
+            .filter(|_| stamp.next.as_ref().is_none_or(|step| step.seat.is_some()))
     }
 
-    /// The one job that these messages make. `stamp` is the first's.
-    fn job_of<'a>(
+    /// The one job that these make. Each comes as its message's body and its stamp.
+    fn job_of(
         &self,
-        messages: impl Iterator<Item = &'a Message>,
-        stamp: &Stamp,
-    ) -> Result<(Job, Option<Manifest>), String> {
-        let mut bodies = messages.map(|message| message.body.as_str());
+        jobs: &[(&str, &Stamp)],
+        tenant: Option<&Tenant>,
+    ) -> Result<(Job, Vec<Asked>), String> {
+        let (body, stamp) = jobs[0];
         match self.bulk_for(stamp) {
-            Some(bulk) => bulk
-                .merge(bodies)
-                .map(|(job, manifest)| (job, Some(manifest))),
-            None => Ok((Job::parse(bodies.next().unwrap_or_default())?, None)),
+            Some(bulk) => bulk.merge(jobs, tenant),
+            None => Ok((Job::parse(body)?, Vec::new())),
         }
     }
 
@@ -339,7 +376,13 @@ impl Handler for Http {
         };
         let piece = self
             .bulk_for(&message.stamp)
-            .map(|bulk| bulk.piece(&job))
+            .map(|bulk| {
+                bulk.piece(
+                    &job,
+                    &message.stamp,
+                    tenant.as_ref().ok().and_then(Option::as_ref),
+                )
+            })
             .transpose();
         let counted = || match job.payload() {
             Ok(Some(Payload::Json(body) | Payload::Text(body))) => tokens::cost(&body),
@@ -431,6 +474,7 @@ fn see_other(base: &Base, exchange: &Exchange, from: &Url, stamp: &Stamp, now: T
     Verdict::Next {
         step: Step {
             see_other: true,
+            seat: stamp.next.as_ref().and_then(|step| step.seat),
             page: stamp.page().cloned().map(Box::new),
             ..Step::to(url, now)
         },

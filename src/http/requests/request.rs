@@ -11,6 +11,8 @@ use serde_json::value::RawValue;
 use url::{Url, form_urlencoded};
 
 use super::Http;
+use super::bulk::JSON_LINES;
+use super::frame::Frame;
 use crate::engine::handler::Attempt;
 use crate::http::base::Base;
 use crate::http::credentials::{Keys, UNREAD_BASE};
@@ -52,6 +54,15 @@ impl Http {
                 },
             });
         }
+        if self
+            .bulk
+            .as_ref()
+            .is_some_and(|bulk| matches!(bulk.frame, Frame::Lines))
+        {
+            headers
+                .entry(CONTENT_TYPE)
+                .or_insert(HeaderValue::from_static(JSON_LINES));
+        }
         let method = job.method()?;
         let mut url = url_of(job, keys.base())?;
         let mut job = Cow::Borrowed(job);
@@ -87,11 +98,15 @@ impl Http {
 
     pub(super) fn show(&self, messages: &[Message]) -> Result<String, String> {
         let message = &messages[0];
-        let (job, _) = self.job_of(messages.iter(), &message.stamp)?;
+        let tenant = Job::parse(&message.body)?
+            .tenant()?
+            .or(message.tenant.clone());
+        let jobs: Vec<_> = messages.iter().map(|it| (&*it.body, &it.stamp)).collect();
+        let (job, _) = self.job_of(&jobs, tenant.as_ref())?;
         let keys = self
             .wire
             .credentials
-            .shown(job.tenant()?.or(message.tenant.clone()).as_ref())
+            .shown(tenant.as_ref())
             .map_err(|refusal| refusal.cause.text)?;
         let Request {
             method,

@@ -1,7 +1,6 @@
 //! What has been seen of the whole API, and of each tenant. A worker's jobs and a proxy's calls are seen alike.
 
 use std::collections::BTreeMap;
-
 use std::time::Duration;
 
 use super::breaker::{CircuitBreaker, Mark, Outage, Trouble};
@@ -150,6 +149,15 @@ impl Scopes {
         breaker
             .outage()
             .filter(|_| !(self.is_overdue(owner, now) && breaker.has_no_untried_job()))
+    }
+
+    /// Whether many requests in a row have failed, and not for what they held.
+    pub fn is_down(&self, owner: &Owner) -> bool {
+        let is_down = |breaker: &CircuitBreaker| {
+            breaker.outage().is_some()
+                || (breaker.is_in_a_streak() && breaker.trouble() != Some(Trouble::Rejections))
+        };
+        is_down(&self.api.breaker) || is_down(&self.of(owner).breaker)
     }
 
     pub fn is_overdue(&self, owner: &Owner, now: Time) -> bool {

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use super::{Scheduler, Situation};
+use crate::engine::handler::Readiness;
 use crate::engine::meter::Blocker;
 use crate::engine::worker::tenant_queues::{Load, Sendable};
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, ms, secs};
-use crate::policy::failures::ticket::Role;
-
 use crate::policy::failures::scopes::{FORGOTTEN_AFTER, Scopes};
+use crate::policy::failures::ticket::Role;
 use crate::policy::limits::tenant::Allowance;
 use crate::policy::sizing::share;
 
@@ -41,6 +41,11 @@ impl Scheduler {
         // The whole API's outage is for the scheduler to keep, since it draws from every tenant queue.
         let outage = scopes.outage(&owner, now).filter(|_| owner.is_some());
         let most = outage.map_or(usize::MAX, |outage| usize::from(now >= outage.next_probe));
+        // Jobs that cannot start must not keep other tenants' jobs from being received, or booked.
+        let is_stuck = owner.is_some()
+            && self.preparations.is_slow(&owner, now)
+            && self.handler.readiness(owner.as_ref()) == Ok(Readiness::Missing);
+        let most = if is_stuck { 0 } else { most };
         let mut allowance = self.allowance(&owner, most);
         if self.sorting.is_some() && self.send_surplus_back(&owner, &allowance, scopes) {
             allowance = self.allowance(&owner, most);
@@ -93,7 +98,7 @@ impl Scheduler {
                 || queue.gathering.len() + queue.received.len() + queue.surplus.len() == 0);
         let is_hopeless = has_tried_enough && scopes.halt(&owner).is_some();
         let soon = |requests: usize, is_barred: bool| {
-            if is_barred {
+            if is_barred || is_stuck {
                 0
             } else {
                 requests.min(allowance.soon)

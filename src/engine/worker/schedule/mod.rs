@@ -30,7 +30,7 @@ use crate::engine::meter::Blocker;
 use crate::engine::queue::{Prefetch, Priority};
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, ms, secs};
-use crate::policy::bulk::Capacity;
+use crate::policy::bulk::{Capacity, Sizing};
 use crate::policy::failures::draw::WINDOW;
 use crate::policy::failures::judge::Pending;
 use crate::policy::failures::scopes::Scopes;
@@ -81,6 +81,10 @@ pub struct Scheduler {
     gate: Arc<Gate>,
     handler: Arc<dyn Handler>,
     capacity: Capacity,
+    sizing: Sizing,
+    /// When that last heard of a reply, and how often it has shrunk.
+    sized_at: Time,
+    shrinks: u32,
     queues: TenantQueues,
     departures: Departures,
     cancellations: Cancellations,
@@ -109,6 +113,9 @@ impl Scheduler {
             handler: parts.handler.clone(),
             queues: TenantQueues::new(),
             capacity: parts.gate.limiter.settings().capacity(settings.bulk),
+            sizing: Sizing::up_to(settings.bulk),
+            sized_at: Time::NEVER,
+            shrinks: 0,
             departures: Departures::new(parts.queue.clone(), settings.timeout),
             cancellations: Cancellations::new(parts.cancellations.clone()),
             preparations: Preparations::new(parts.handler.clone()),
@@ -192,7 +199,7 @@ impl Scheduler {
                 self.gate
                     .limiter
                     .settings()
-                    .refusal(job.cost)
+                    .refusal(job.least_cost())
                     .filter(|_| job.is_charged())
             };
             let departure = match job.refusal.clone().or_else(too_costly) {
@@ -242,7 +249,11 @@ impl Scheduler {
                 let going_round = self.queues.going_round(request.owner());
                 self.defer(request, Occasion::Retry { due, going_round }, due, now);
             }
-            Onward::NewStep { request, due } => self.defer(request, Occasion::Unwanted, due, now),
+            Onward::NewStep { request, due } => {
+                // It may have to go again from this hand, if the queue has no room for its stamp.
+                request.jobs().iter().for_each(|job| self.claims.admit(job));
+                self.defer(request, Occasion::Unwanted, due, now);
+            }
             Onward::NextPage(mut request) => {
                 request.paged_at.get_or_insert(now);
                 let queue = self.queues.touch(request.owner());
@@ -283,7 +294,7 @@ impl Scheduler {
         let is_drawing = scopes.draws_soon(now);
         self.situation = Situation {
             outlook: self.gate.limiter.outlook(now),
-            slots,
+            slots: self.within_window(slots, now),
             keep: 0,
             is_probing,
             is_drawing,
@@ -424,14 +435,14 @@ impl Scheduler {
         [
             Prefetch {
                 priority: Priority::Usual,
-                want: want * self.capacity.jobs,
+                want: want * self.sizing.jobs,
                 have: self.worth(have),
                 is_drawn: is_drawing,
             },
             Prefetch {
                 priority: Priority::Urgent,
-                want: want.min(keep) * self.capacity.jobs,
-                have: total.sendable.urgent * self.capacity.jobs,
+                want: want.min(keep) * self.sizing.jobs,
+                have: total.sendable.urgent * self.sizing.jobs,
                 is_drawn: false,
             },
         ]
@@ -565,6 +576,8 @@ impl Scheduler {
         let mut request = request?;
         request.jobs().iter().for_each(|job| self.claims.sent(job));
         request.has_room = false;
+        request.is_loose = false;
+        self.sized_at = self.sized_at.min(now);
         request.stamps().for_each(|stamp| stamp.deferrals = 0);
         queue.open += 1;
         queue.last_sent_at = now;
