@@ -113,6 +113,8 @@ pub struct Books {
     pub has_pages: bool,
     /// Jobs then go in bulk. If it has a key, their answers come in any order.
     pub bulk: Option<Bulk>,
+    /// In bulk, a bad row fails its whole request, whatever its status.
+    pub rows_spoil: bool,
     /// Jobs are then POSTs and PUTs, and the API acts on each that it does not refuse, whether or not it answers.
     pub has_writes: bool,
     pub is_idempotent: bool,
@@ -186,40 +188,40 @@ impl Api {
         }
     }
 
-    /// A row that is refused with a 400 spoils its request. Any other has its status in its answer.
+    /// A bad row spoils its request, or has its status in its answer.
     pub async fn serve_all(&self, mut jobs: Vec<usize>) -> (Served, String) {
-        {
+        let mut in_turn = jobs.clone();
+        let is_spoilt = {
             let mut books = self.0.lock();
             if jobs.iter().any(|job| books.scripts[*job].is_unwanted) {
                 books.last_unwanted = Some(Instant::now());
             }
+            let spoils = |job: &usize| {
+                books.scripts[*job]
+                    .refusal
+                    .is_some_and(|status| books.rows_spoil || !matches!(status, 404 | 500))
+            };
+            in_turn.sort_by_key(|job| !spoils(job));
+            spoils(&in_turn[0])
+        };
+        tracing::debug!(?jobs, "a request in bulk");
+        let served = self.serve_for(&in_turn, is_spoilt).await;
+        if served.status != 200 {
+            return (served, String::new());
         }
-        tracing::debug!(jobs = jobs.len(), "a request in bulk");
-        let served = self.serve_for(&jobs, false).await;
         let mut books = self.0.lock();
-        let is_spoilt = jobs
-            .iter()
-            .any(|job| books.scripts[*job].refusal == Some(400));
-        match served.status {
-            200 if is_spoilt => {
-                return (
-                    Served {
-                        status: 400,
-                        ..served
-                    },
-                    String::new(),
-                );
-            }
-            200 => {}
-            _ => return (served, String::new()),
-        }
-        if books.bulk.as_ref().is_some_and(|bulk| bulk.key.is_some()) || books.shuffles_unasked {
+        let is_keyed = books.bulk.as_ref().is_some_and(|bulk| bulk.key.is_some());
+        if is_keyed || books.shuffles_unasked {
             fastrand::shuffle(&mut jobs);
         }
         let answer = |job: usize| {
             let status = books.scripts[job].refusal.unwrap_or(200);
             books.served[job] += u32::from(status == 200);
-            json!({"n": job, "status": status})
+            let mut answer = json!({"of": job.to_string(), "status": status});
+            if is_keyed {
+                answer["n"] = job.into();
+            }
+            answer
         };
         (
             served,

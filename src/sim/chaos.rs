@@ -145,7 +145,7 @@ async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
     plant(&mut fleet);
     let longest = fastrand::u64(10..3000);
     fleet.enqueue(
-        (0..per_second * (CALM.end + 8) / u64::from(way.pages)).map(|job| {
+        (0..per_second * (CALM.end + 8) * way.bulk as u64 / u64::from(way.pages)).map(|job| {
             way.apply(Script {
                 duration: ms(if job == 7 {
                     40_000
@@ -201,6 +201,7 @@ async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
         .iter()
         .filter(|fault| [Outage, Brownout, Flapping].contains(fault));
     let verdict = promises::the_limit_holds(&fleet)
+        .and(promises::each_has_its_own_answer(&fleet))
         .and(if drained {
             Ok(())
         } else {
@@ -291,7 +292,7 @@ fn a_seed_replays_exactly() {
 #[test]
 fn each_planted_fault_is_caught() {
     let caught = |promise: &str, plant: fn(&mut Fleet)| {
-        let caught = (0..40).any(|seed| {
+        let caught = (0..80).any(|seed| {
             failures(seed..seed + 1, plant)
                 .iter()
                 .any(|broken| broken.contains(promise))
@@ -314,6 +315,9 @@ fn each_planted_fault_is_caught() {
     caught("promise 3", |fleet| fleet.api.0.lock().drops_results = true);
     caught("was served 2 times", |fleet| {
         fleet.queue.contents.lock().ignores_renewals = true
+    });
+    caught("has the answer", |fleet| {
+        fleet.api.0.lock().shuffles_unasked = true
     });
     caught("promise 4", |fleet| {
         fleet.api.0.lock().blames_jobs_for_throttles = true

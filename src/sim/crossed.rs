@@ -9,6 +9,7 @@ use super::fleet::Fleet;
 use super::promises::{self, Verdict};
 use super::queue::FakeSqs;
 use crate::engine::worker::Stop;
+use crate::http::requests::Bulk;
 use crate::model::time::{ms, secs};
 
 const JOBS: usize = 200;
@@ -17,22 +18,37 @@ const JOBS: usize = 200;
 #[derive(Clone, Copy, Debug)]
 pub struct Way {
     pub pages: u32,
-
+    /// The most jobs in a request.
+    pub bulk: usize,
     pub has_urgent: bool,
     pub has_cancel: bool,
 }
 
 impl Way {
-    /// A file has no urgent jobs and no cancel, and a job that makes its own calls has no pages of ours.
+    /// A file has no urgent jobs and no cancel, and a job that makes its own calls has no pages of ours and no bulk.
     pub fn drawn(fleet: &mut Fleet, is_file: bool) -> Way {
         let sometimes = || fastrand::u8(..3) == 0;
         let is_proxied = sometimes();
+        let pages = if !is_proxied && sometimes() { 2 } else { 1 };
+        let is_bulk = !is_proxied && pages == 1 && sometimes();
         let way = Way {
-            pages: if !is_proxied && sometimes() { 2 } else { 1 },
+            pages,
+            bulk: if is_bulk { fastrand::usize(2..6) } else { 1 },
             has_urgent: !is_file && sometimes(),
             has_cancel: !is_file && sometimes(),
         };
         fleet.api.0.lock().has_pages = way.pages > 1;
+        if is_bulk {
+            fleet.settings.bulk = way.bulk;
+            let mut books = fleet.api.0.lock();
+            books.bulk = Some(Bulk {
+                answers: "".parse().ok(),
+                key: fastrand::bool().then(|| "/n".parse().unwrap()),
+                ..Bulk::default()
+            });
+            books.is_idempotent = true;
+            books.rows_spoil = fastrand::bool();
+        }
         fleet.is_proxied = is_proxied;
         fleet.urgent = way.has_urgent.then(FakeSqs::second);
         way
@@ -136,6 +152,7 @@ pub async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
         serve(&mut fleet, tasks, way).await
     };
     let mut verdict = promises::the_limit_holds(&fleet)
+        .and(promises::each_has_its_own_answer(&fleet))
         .and(promises::good_jobs_are_done(&fleet, bound))
         .and(promises::only_its_own_failures_count(
             &fleet,

@@ -98,7 +98,7 @@ pub async fn the_next_batch_uses_the_limit(fleet: &Fleet) -> Verdict {
     // A rate that throttles have lowered climbs back meanwhile, and a quota returns.
     sleep(secs(120)).await;
     let began = fleet.began.elapsed().as_secs();
-    let jobs = (20.0 * fleet.limits.limit.per_second().unwrap()) as usize;
+    let jobs = (20.0 * fleet.limits.limit.per_second().unwrap()) as usize * fleet.settings.bulk;
     fleet.enqueue((0..jobs).map(|_| Script::default()));
     sleep(secs(16)).await;
     // The smallest quota that a seed draws lasts for six seconds.
@@ -132,6 +132,26 @@ pub fn no_job_is_lost(fleet: &Fleet) -> Verdict {
         require(is_touched || *served <= 1, || {
             format!("promise 3: job {job} was served {served} times")
         })?;
+    }
+    Ok(())
+}
+
+pub fn each_has_its_own_answer(fleet: &Fleet) -> Verdict {
+    let books = fleet.api.0.lock();
+    for (_, result) in books.results.iter().filter(|_| books.bulk.is_some()) {
+        let job: usize = result.key.parse().unwrap();
+        let refusal = books.scripts[job].refusal;
+        let is_own = |body: &str| body.contains(&format!(r#""of":"{job}""#));
+        let body = result
+            .body
+            .as_deref()
+            .map(|body| body.get())
+            .filter(|body| *body != r#""""#);
+        let is_right = match result.outcome {
+            Ending::Done => refusal.is_none() && body.is_some_and(is_own),
+            Ending::Dead => body.is_none_or(is_own),
+        };
+        require(is_right, || format!("job {job} has the answer {body:?}"))?;
     }
     Ok(())
 }
