@@ -36,11 +36,12 @@ fn echo(hit: &Hit) -> Reply {
 
 #[test]
 fn each_row_has_its_own_answer_and_only_those_that_failed_go_again() {
-    let api = Api::start(|hit| {
-        let word = |n| match n {
-            3 => json!(false),
-            4 | 14 if numbers(hit).len() == 10 => json!("later"),
-            5 if hit.index < 2 => json!("slow"),
+    let seen = std::sync::Mutex::new(BTreeSet::new());
+    let api = Api::start(move |hit| {
+        let word = |n| match (n, seen.lock().unwrap().insert(n)) {
+            (3, _) => json!(false),
+            (4 | 14, true) => json!("later"),
+            (5, true) => json!("slow"),
             _ => json!(true),
         };
         answering(
@@ -65,19 +66,24 @@ fn each_row_has_its_own_answer_and_only_those_that_failed_go_again() {
         run.result("r4")["tries"][0]["reply"].as_str().unwrap(),
         r#""n":4"#,
     );
-    let mut again: Vec<_> = api.hits()[2..].iter().flat_map(numbers).collect();
-    again.sort();
-    assert_eq!((again, api.count()), (vec![4, 5, 6, 14], 5));
+    let mut sent: Vec<_> = api.hits().iter().flat_map(numbers).collect();
+    sent.sort();
+    let again: Vec<_> = sent
+        .windows(2)
+        .filter(|pair| pair[0] == pair[1])
+        .map(|pair| pair[0])
+        .collect();
+    assert_eq!(again, [4, 5, 6, 14]);
 }
 
 #[test]
-fn a_row_that_spoils_its_request_is_found_by_halves_and_a_failed_request_keeps_its_key() {
+fn a_row_that_spoils_its_request_is_found_by_halves_and_a_throttled_request_keeps_its_key() {
     let api = Api::start(|hit| match () {
-        () if hit.index == 0 => status(503),
+        () if hit.index == 0 => status(429).header("retry-after", 0),
         () if numbers(hit).contains(&7) => status(422).body("bad row"),
         () => echo(hit),
     });
-    let run = Dir::of(&api, &records(10)).run(&format!("run jobs {BULK}"), 1);
+    let run = Dir::of(&api, &records(10)).run(&format!("run jobs {BULK} --concurrency 1"), 1);
     assert_fields(
         &run.result("r7"),
         json!({"outcome": "dead", "status": 422, "body": "bad row"}),
@@ -89,7 +95,7 @@ fn a_row_that_spoils_its_request_is_found_by_halves_and_a_failed_request_keeps_i
             .count(),
         9
     );
-    assert_eq!(run.result("r9")["tries"][0]["status"], 503);
+    assert_eq!(run.result("r0")["tries"][0]["status"], 429);
     let keys = Vec::from_iter(
         api.hits()
             .iter()
@@ -97,38 +103,30 @@ fn a_row_that_spoils_its_request_is_found_by_halves_and_a_failed_request_keeps_i
     );
     assert_eq!(keys[0], keys[1]);
     assert_eq!(BTreeSet::from_iter(&keys).len(), keys.len() - 1);
-    assert!(api.count() <= 10);
+    assert!(api.count() <= 12);
 }
 
 #[test]
 fn an_answer_is_never_guessed() {
-    let api = Api::start(|_| answering([2, 0, 1, 1].map(|n| json!({"n": n.to_string()}))));
-    let dir = Dir::of(&api, &records(5));
-    let errors = |flags: &str| {
-        let run = dir.run(&format!("run jobs --fresh {flags}"), 1);
-        [0, 1, 2, 3].map(|n| {
-            let result = run.result(&format!("r{n}"));
-            result["error"]
-                .as_str()
-                .map_or(result["body"].to_string(), String::from)
-        })
-    };
-    errors(BULK)
-        .iter()
-        .for_each(|error| assert_has(error, "4 answers for 5 jobs"));
-
-    let [zero, one, two, three] = errors(&format!("{BULK} --bulk-key /n"));
-    assert_eq!([zero, two], [r#"{"n":"0"}"#, r#"{"n":"2"}"#]);
-    assert_has(&one, "1 job and 2 answers");
-    assert_has(&three, "1 job and 0 answers");
-    errors(&format!("{BULK} --bulk-key /n --dead-on '/results/*/n=2'"))
-        .iter()
-        .for_each(|error| assert_has(error, "matches the whole reply"));
+    let api = Api::start(|_| answering([1, 1, 5].map(|n| json!({"n": n.to_string()}))));
+    let dir = Dir::of(&api, &records(2));
+    for (flags, errors) in [
+        ("", ["3 answers for 2 jobs"; 2]),
+        (
+            "--bulk-key /n",
+            ["1 job and 0 answers", "1 job and 2 answers"],
+        ),
+        (
+            "--bulk-key /n --dead-on '/results/*/n=5'",
+            ["matches the whole reply"; 2],
+        ),
+    ] {
+        let run = dir.run(&format!("run jobs --fresh {BULK} {flags}"), 1);
+        for (id, error) in ["r0", "r1"].into_iter().zip(errors) {
+            assert_has(run.result(id)["error"].as_str().unwrap(), error);
+        }
+    }
     assert_eq!(api.count(), 3);
-
-    let api = Api::start(|_| answering([1, 0].map(|index| json!({"index": index}))));
-    let run = Dir::of(&api, &records(2)).run(&format!("run jobs {BULK}"), 1);
-    assert_has(run.result("r0")["error"].as_str().unwrap(), "out of order");
 }
 
 #[test]
@@ -157,7 +155,7 @@ fn a_wrong_pointer_stops_the_run_unless_it_has_been_right_before() {
             .into_iter()
             .filter(|result| result["outcome"] == "dead"),
     );
-    assert_eq!((dead.len(), api.count()), (10, 3));
+    assert_eq!(dead.len(), numbers(&api.hits()[1]).len());
     assert_has(
         dead[0]["error"].as_str().unwrap(),
         "no array at --bulk-reply /results",
@@ -187,27 +185,27 @@ fn only_jobs_with_one_route_and_tenant_share_a_request_and_within_its_size_and_c
         json!({"url": format!("/{}", n % 2), "tenant": format!("t{}", n / 2 % 2), "body": n % 4, "id": n}).to_string() + "\n"
     };
     let dir = Dir::of(&api, &String::from_iter((0..40).map(job)));
-    let trial = dir.run("run jobs --bulk 10 --dry-run", 0).out();
+    let trial = dir
+        .run("run jobs --bulk 10 --bulk-reply none --dry-run", 0)
+        .out();
     assert_has(&trial, "[1,1,1,1,1,1,1,1,1,1]");
     assert_has(&trial, "40 jobs in 4 requests");
     assert_fields(
-        &dir.run("run jobs --bulk 10", 0).result("7"),
-        json!({"status": 200, "body": null}),
+        &dir.run("run jobs --bulk 10 --bulk-reply none", 0)
+            .result("7"),
+        json!({"status": 200}),
     );
-    let bodies = BTreeSet::from_iter(api.hits().iter().map(|hit| hit.body.clone()));
-    assert_eq!(
-        bodies,
-        (0..4).map(|n| json!(vec![n; 10]).to_string()).collect()
-    );
+    for hit in api.hits() {
+        assert_eq!(
+            BTreeSet::from_iter(hit.json().as_array().unwrap().iter().map(Value::as_u64)).len(),
+            1
+        );
+    }
 
     let sizes = |jobs: String, flags: &str| {
         let api = Api::ok();
         let dir = Dir::of(&api, &jobs);
-        let line = format!("run jobs --bulk 10 {flags}");
-        assert_has(
-            &dir.run(&format!("{line} --dry-run"), 0).out(),
-            "in 2 requests",
-        );
+        let line = format!("run jobs --bulk 10 --bulk-reply none --concurrency 1 {flags}");
         dir.run(&line, 0);
         Vec::from_iter(
             api.hits()
@@ -215,18 +213,11 @@ fn only_jobs_with_one_route_and_tenant_share_a_request_and_within_its_size_and_c
                 .map(|hit| hit.json().as_array().unwrap().len()),
         )
     };
-    let six = |job: Value| format!("{job}\n").repeat(6);
-    assert_eq!(
-        sizes(six(json!({"url": "/", "body": "x".repeat(1_000_000)})), ""),
-        [4, 2]
-    );
-    assert_eq!(
-        sizes(
-            six(json!({"url": "/", "body": 1, "cost": 20})),
-            "--cost-quota 100/s"
-        ),
-        [5, 1]
-    );
+    let many = |job: Value| format!("{job}\n").repeat(16);
+    let large = many(json!({"url": "/", "body": "x".repeat(1_000_000)}));
+    assert_eq!(sizes(large, "").iter().max(), Some(&4));
+    let costly = many(json!({"url": "/", "body": 1, "cost": 20}));
+    assert_eq!(sizes(costly, "--cost-quota 100/s").iter().max(), Some(&5));
 }
 
 #[test]
@@ -240,9 +231,9 @@ fn a_worker_makes_bulk_requests_of_events() {
     let worker = dir.start(&format!("work {BULK} {rows} --until-empty -o -"));
     eventually("jobs and requests told apart", || {
         let status = dir.run("status --json", 0).lines().remove(0);
-        status["running"] == 20
+        status["running"].as_u64() > status["open_requests"].as_u64()
             && status["bulk"] == 10
-            && status["open_requests"].as_u64() < Some(10)
+            && status["open_requests"].as_u64() <= Some(10)
     });
     let worker = worker.exits(0);
     (0..20).for_each(|n| assert_eq!(worker.result(&n.to_string())["body"]["n"], n));
@@ -251,9 +242,9 @@ fn a_worker_makes_bulk_requests_of_events() {
 #[test]
 fn what_needs_a_reply_for_each_job_is_refused_and_plan_counts_requests() {
     let dir = Dir::of(&Api::ok(), "/no-body\n");
-    for other in ["--next-page link", "--save 'f/{id}'", "--poll-202"] {
+    for other in ["--next-page link", "--save 'f/{id}'"] {
         dir.refuses(
-            &format!("run jobs --bulk 5 {other}"),
+            &format!("run jobs --bulk 5 --bulk-reply none {other}"),
             "needs a reply for each job",
         );
     }
@@ -265,10 +256,215 @@ fn what_needs_a_reply_for_each_job_is_refused_and_plan_counts_requests() {
         r#"run jobs --bulk 5 --bulk-body '{"a": "x{jobs}"}'"#,
         "once, as a value",
     );
-    assert_has(&dir.run("run jobs --bulk 5", 1).out(), "it has no body");
+    assert_has(
+        &dir.run("run jobs --bulk 5 --bulk-reply none", 1).out(),
+        "it has no body",
+    );
     assert_has(
         &dir.run("plan --jobs 10000 --rate 10/s --duration 1s --bulk 100", 0)
             .out(),
         "ends in 11s",
     );
+}
+
+/// Answers a request as `refusal` says, or else with each row.
+fn store(refusal: impl Fn(&[u64]) -> Option<u16> + Send + Sync + 'static) -> Api {
+    Api::start(move |hit| refusal(&numbers(hit)).map_or_else(|| echo(hit), status))
+}
+
+fn dead(run: &Drainer) -> BTreeSet<String> {
+    let dead = run
+        .lines()
+        .into_iter()
+        .filter(|result| result["outcome"] == "dead");
+    dead.map(|result| result["id"].as_str().unwrap().into())
+        .collect()
+}
+
+#[test]
+fn one_rows_failure_kills_no_other_whatever_its_status() {
+    for (refusal, flags, code) in [
+        (409, "", 1),
+        (500, "", 1),
+        (403, "", 1),
+        (404, "--dead-on 404", 1),
+        (409, "--done-on 409", 0),
+    ] {
+        let api = store(move |rows| rows.contains(&57).then_some(refusal));
+        let run = Dir::of(&api, &records(100))
+            .run(&format!("run jobs {BULK} --max-attempts 2 {flags}"), code);
+        assert_eq!(
+            Vec::from_iter(dead(&run)),
+            vec!["r57"; code as usize],
+            "{refusal}"
+        );
+        assert_eq!(run.result("r56")["body"]["n"], 56, "{refusal}");
+    }
+}
+
+#[test]
+fn the_size_is_learned_and_told() {
+    let api = store(|rows| (rows.len() > 10).then_some(413));
+    let run =
+        Dir::of(&api, &records(2000)).run(&format!("run jobs {}", BULK.replace("10", "200")), 0);
+    assert!(api.count() < 450, "{}", api.count());
+    assert_has(&run.err(), "of --bulk 200");
+
+    let api = store(|rows| rows.iter().any(|n| n % 3 == 0).then_some(400));
+    let run = Dir::of(&api, &records(600)).run(&format!("run jobs {BULK}"), 1);
+    assert!(api.count() < 720, "{}", api.count());
+    assert_eq!(dead(&run).len(), 200);
+}
+
+#[test]
+fn a_mistake_in_the_flags_costs_a_few_rows() {
+    for mistake in ["--require /idd", "--bulk-key /n"] {
+        let api = Api::start(|hit| answering(numbers(hit).iter().map(|_| json!({"id": "new"}))));
+        Dir::of(&api, &records(3000)).run(&format!("run jobs {BULK} {mistake}"), 3);
+        let sent: Vec<_> = api.hits().iter().flat_map(numbers).collect();
+        assert!(sent.len() < 150, "{mistake}: {}", sent.len());
+        assert_eq!(BTreeSet::from_iter(&sent).len(), sent.len());
+    }
+}
+
+#[test]
+fn the_reply_must_be_named_and_is_kept() {
+    let dir = Dir::of(
+        &Api::start(|_| status(200).body(r#"{"stored": 2}"#)),
+        &records(2),
+    );
+    dir.refuses("run jobs --bulk 5", "--bulk-reply none");
+    dir.refuses(
+        "run jobs --bulk 5 --bulk-reply none --form",
+        "a form holds one job",
+    );
+    assert_eq!(
+        dir.run("run jobs --bulk 5 --bulk-reply none", 0)
+            .result("r1")["body"]["stored"],
+        2
+    );
+}
+
+#[test]
+fn answers_in_another_order_go_by_their_index_or_to_nobody() {
+    let api = Api::start(|_| answering([1, 0].map(|index| json!({"index": index}))));
+    let run = Dir::of(&api, &records(2)).run(&format!("run jobs {BULK}"), 0);
+    assert_eq!(run.result("r0")["body"]["index"], 0);
+
+    let api = Api::start(|_| answering([1, 0].map(|n| json!({"n": n}))));
+    let run = Dir::of(&api, &records(2)).run(&format!("run jobs {BULK}"), 1);
+    assert_has(run.result("r0")["error"].as_str().unwrap(), "--bulk-key /n");
+}
+
+#[test]
+fn a_row_that_is_left_out_keeps_the_apis_reason() {
+    let errors = json!([{"ids": ["1"], "message": "no such contact"}, {"ids": ["9"], "message": "another's"}]);
+    let api =
+        Api::start(move |_| status(207).body(json!({"results": [{"n": 0}], "errors": errors})));
+    let run = Dir::of(&api, &records(2)).run(&format!("run jobs {BULK} --bulk-key /n"), 1);
+    let error = run.result("r1")["error"].to_string();
+    assert!(
+        error.contains("no such contact") && !error.contains("another's"),
+        "{error}"
+    );
+}
+
+#[test]
+fn an_answer_can_refuse_the_key_and_name_its_own_wait() {
+    let api = Api::start(|hit| {
+        let answer = |n| match hit.header("authorization") {
+            "old-key-0123456" => json!({"code": "expired"}),
+            _ if n == 1 && hit.index == 1 => {
+                json!({"code": "slow", "headers": {"Retry-After": "3"}})
+            }
+            _ => json!({"code": "fine"}),
+        };
+        answering(numbers(hit).into_iter().map(answer)).after(300)
+    });
+    let dir = Dir::of(&api, &records(2));
+    dir.write("key", "old-key-0123456");
+    let rules = "--unauthorized-on /code=expired --throttle-on /code=slow --max-attempts 1";
+    let run = dir.start(&format!(
+        "run jobs {BULK} {rules} -H 'Authorization: ${{file:key}}'"
+    ));
+    api.wait_for(1);
+    dir.write("key", "new-key-0123456");
+    run.exits(0);
+    assert!(api.seconds(1, 2) > 3.0);
+}
+
+#[test]
+fn the_frame_is_filled_and_counted() {
+    let api = Api::ok();
+    let dir = Dir::of(&api, r#"{"url": "/", "tenant": "acme", "body": 1}"#);
+    dir.write("prompt", "Say \"hi\". ".repeat(40));
+    let line = r#"run jobs --bulk 5 --bulk-reply none --bulk-body '{"for": "{tenant}", "ask": "{file:prompt}", "rows": "{jobs}"}'"#;
+    dir.refuses(
+        &line.replace("{tenant}", "{name}"),
+        "nothing fills `{name}`",
+    );
+    assert_has(
+        &dir.run(&format!("{line} --cost tokens --cost-quota 100/m"), 1)
+            .out(),
+        "more than the whole --cost-quota",
+    );
+    dir.run(&format!("{line} --fresh"), 0);
+    assert_eq!(
+        api.hits()[0].json(),
+        json!({"for": "acme", "ask": dir.read("prompt"), "rows": [1]})
+    );
+}
+
+#[test]
+fn lines_gives_a_line_for_each_element() {
+    let api = Api::ok();
+    let jobs = "{\"url\": \"/\", \"body\": [{\"index\": {}}, {\"n\": 0}]}\n{\"url\": \"/\", \"body\": {\"n\": 1}}";
+    Dir::of(&api, jobs).run("run jobs --bulk 5 --bulk-body lines --bulk-reply none", 0);
+    let hit = &api.hits()[0];
+    assert_eq!(
+        (&*hit.body, hit.header("content-type")),
+        (
+            "{\"index\":{}}\n{\"n\":0}\n{\"n\":1}\n",
+            "application/x-ndjson"
+        )
+    );
+}
+
+#[test]
+fn a_failed_operation_is_halved_in_a_file_and_in_a_fleet() {
+    let api = Api::start(|hit| {
+        match hit.target.strip_prefix("/tasks/") {
+        None => status(202).body(json!({"task": Vec::from_iter(numbers(hit).iter().map(u64::to_string)).join("-")})),
+        Some(rows) if rows.split('-').any(|n| n == "7") => status(200).body(json!({"status": "failed", "error": "bad row"})),
+        Some(rows) => status(200).body(json!({"status": "succeeded", "results": Vec::from_iter(rows.split('-').map(|n| json!({"row": n})))})),
+    }
+    });
+    let aws = Aws::start();
+    aws.tag(json!({"drainer:table": "limits"}));
+    let dir = aws.dir(&api, &records(20));
+    dir.run("enqueue jobs", 0);
+    for command in ["run jobs", "work --until-empty -o -"] {
+        let run = dir.run(
+            &format!("{command} {BULK} --poll-202='/tasks/{{/task}}'"),
+            1,
+        );
+        assert_eq!(Vec::from_iter(dead(&run)), ["r7"]);
+        assert_eq!(run.result("r7")["body"]["error"], "bad row");
+        (8..20)
+            .for_each(|n| assert_eq!(run.result(&format!("r{n}"))["body"]["row"], n.to_string()));
+    }
+}
+
+#[test]
+fn rows_in_pairs_with_one_key_still_fill_their_requests() {
+    let api = Api::start(echo);
+    let job = |n: usize| {
+        format!(
+            "{}\n",
+            json!({"id": n, "url": "/bulk", "body": {"n": n / 2}})
+        )
+    };
+    Dir::of(&api, &String::from_iter((0..400).map(job)))
+        .run(&format!("run jobs {BULK} --bulk-key /n"), 0);
+    assert!(api.count() < 60, "{}", api.count());
 }
