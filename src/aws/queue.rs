@@ -30,6 +30,7 @@ pub struct SqsQueue {
 enum Need {
     Bury(Outgoing),
     Copy(Outgoing),
+    Replace(Vec<Outgoing>),
     Hide(Duration),
     Delete,
 }
@@ -50,7 +51,26 @@ impl SqsQueue {
                 ..
             } => Need::Delete,
             Fate::Ended { .. } if ack.is_cancelled => Need::Delete,
-            Fate::Repeated => Need::Delete,
+            Fate::Replaced(parts) => {
+                // With no key, each is known by its record.
+                let stamp = Stamp {
+                    key: String::new(),
+                    ..stamp.clone()
+                };
+                let part = |body: &String| {
+                    let copies = [Some(&stamp), None].map(|stamp| Outgoing {
+                        body: body.clone(),
+                        ..Outgoing::copy(message, stamp, Duration::ZERO)
+                    });
+                    let [stamped, bare] = copies;
+                    if self.queue.fits(&stamped) {
+                        stamped
+                    } else {
+                        bare
+                    }
+                };
+                Need::Replace(parts.iter().map(part).collect())
+            }
             // A copy would lose what we cannot read of it.
             Fate::Returned { after } if message.is_too_new => Need::Hide(*after),
             Fate::Ended {
@@ -153,12 +173,14 @@ impl Queue for SqsQueue {
     async fn acknowledge(&self, batch: &mut [Ack]) -> Result<()> {
         let mut buried = Vec::new();
         let mut copied = Vec::new();
+        let mut replaced = Vec::new();
         let mut hidden = Vec::new();
         let mut deleted = Vec::new();
         for (index, ack) in batch.iter().enumerate() {
             match self.need(ack) {
                 Need::Bury(letter) => buried.push((index, letter)),
                 Need::Copy(copy) => copied.push((index, copy)),
+                Need::Replace(parts) => replaced.push((index, parts)),
                 Need::Hide(delay) => hidden.push((index, delay)),
                 Need::Delete => deleted.push(index),
             }
@@ -179,6 +201,19 @@ impl Queue for SqsQueue {
                     .iter()
                     .filter(|index| batch[**index].progress == Progress::Copied),
             );
+        }
+        for (index, parts) in replaced {
+            let sent = self
+                .queue
+                .send(&parts)
+                .await
+                .into_iter()
+                .try_for_each(Entry::into_result);
+            if sent.is_ok() {
+                batch[index].progress = Progress::Copied;
+                deleted.push(index);
+            }
+            outcome = outcome.and(sent);
         }
         let receipts: Vec<_> = deleted
             .iter()

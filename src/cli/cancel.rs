@@ -3,12 +3,13 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Exit;
-use super::flags::{Given, QueueFlag, ServiceFlag, TableFlags, name};
+use super::flags::{AllowFlag, Given, QueueFlag, ServiceFlag, TableFlags, name};
 use super::terminal::say;
 use crate::aws::cloud::NO_TABLE;
 use crate::engine::fleet::batches::Count;
 use crate::engine::fleet::cancelled::Cancelled;
 use crate::engine::store::{Document, keys};
+use crate::model::allow::Doubt;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,6 +22,8 @@ pub struct Args {
     table: TableFlags,
     #[command(flatten)]
     service: ServiceFlag,
+    #[command(flatten)]
+    allow: AllowFlag,
 }
 
 impl Args {
@@ -38,6 +41,14 @@ impl Args {
             cloud.store().context(NO_TABLE)?,
             keys::cancelled(&cloud.names.queue),
         );
+        // Another producer's batch is unknown until one of its jobs has ended.
+        if cloud.batch(batch).await? == Some(Count::default()) {
+            let cause = || format!("the table knows no batch named `{batch}`; check its spelling");
+            self.allow
+                .allowed()
+                .check(Doubt::UnknownBatch, cause)
+                .map_err(anyhow::Error::msg)?;
+        }
         let is_added = document
             .insist(|cancelled| cancelled.add(batch, cloud.clock.now()))
             .await?;
@@ -49,10 +60,6 @@ impl Args {
         say(format!(
             "cancelled {batch}: running jobs finish, within 3 s no new one starts, and the rest end dead"
         ));
-        // Another producer's batch is unknown until one of its jobs has ended, so this is no error.
-        if cloud.batch(batch).await? == Some(Count::default()) {
-            tracing::warn!("the table knows no batch named `{batch}`; check its spelling");
-        }
         super::wake(&cloud).await;
         Ok(Exit::Done)
     }

@@ -3,7 +3,7 @@
 //! A lower layer's setting is turned into a flag, so that one parser checks them all.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -47,7 +47,6 @@ pub struct Layered {
     /// The command that is to run, and the flags of it that were set in any layer.
     pub command: Command,
     pub given: Typed,
-    pub unknown_variables: Vec<String>,
 }
 
 struct Setting {
@@ -94,7 +93,7 @@ pub fn parse(
     let mut given: Vec<&Arg> = command.get_arguments().filter(is_given).collect();
 
     let known = all_flags(&root);
-    let (from_variables, unknown_variables) = read_variables(&variables, &known);
+    let from_variables = read_variables(&variables, &known, command)?;
     let named = variables
         .get("DRAINER_CONFIG")
         .filter(|path| !path.is_empty())
@@ -113,7 +112,7 @@ pub fn parse(
         let above = given.clone();
         for Setting {
             flag,
-            values,
+            mut values,
             source,
         } in layer
         {
@@ -126,10 +125,18 @@ pub fn parse(
             };
             let excludes =
                 |one: &Arg, other: &Arg| command.get_arg_conflicts_with(one).contains(&other);
-            if above
-                .iter()
-                .any(|higher| *higher == arg || excludes(higher, arg) || excludes(arg, higher))
-            {
+            let adds_up = name_in(&flag, "".as_ref()).is_some();
+            if adds_up && above.contains(&arg) {
+                let so_far = parser.try_get_matches_from_mut(&args)?;
+                let higher = innermost(&so_far)
+                    .get_raw(arg.get_id().as_str())
+                    .into_iter()
+                    .flatten();
+                values = not_replaced(&flag, &values, &Vec::from_iter(higher.map(OsString::from)));
+            }
+            if above.iter().any(|higher| {
+                (*higher == arg && !adds_up) || excludes(higher, arg) || excludes(arg, higher)
+            }) {
                 continue;
             }
             let flags = as_flags(arg, &flag, values).with_context(|| source.clone())?;
@@ -154,10 +161,8 @@ pub fn parse(
         }
     }
     let matches = parser.try_get_matches_from_mut(&args)?;
-    let innermost =
-        std::iter::successors(Some(&matches), |outer| Some(outer.subcommand()?.1)).last();
     let with_values = |arg: &&Arg| {
-        let values = innermost?
+        let values = innermost(&matches)
             .get_raw(arg.get_id().as_str())?
             .map(|value| value.to_string_lossy().into());
         Some((arg.get_long()?.into(), values.collect()))
@@ -166,8 +171,13 @@ pub fn parse(
         command: command.clone(),
         given: given.iter().filter_map(with_values).collect(),
         matches,
-        unknown_variables,
     })
+}
+
+fn innermost(matches: &ArgMatches) -> &ArgMatches {
+    matches
+        .subcommand()
+        .map_or(matches, |(_, inner)| innermost(inner))
 }
 
 /// For `results`, `out` and `state` each say where results are, so a shared one gives way to the other.
@@ -196,7 +206,7 @@ fn all_flags(command: &Command) -> BTreeSet<String> {
 }
 
 fn as_flags(arg: &Arg, flag: &str, values: Vec<OsString>) -> Result<Vec<OsString>> {
-    let with_value = |value: &std::ffi::OsStr| {
+    let with_value = |value: &OsStr| {
         [format!("--{flag}=").as_ref(), value]
             .into_iter()
             .collect::<OsString>()
@@ -227,24 +237,80 @@ fn as_flags(arg: &Arg, flag: &str, values: Vec<OsString>) -> Result<Vec<OsString
 fn read_variables(
     variables: &BTreeMap<String, OsString>,
     known: &BTreeSet<String>,
-) -> (Vec<Setting>, Vec<String>) {
+    command: &Command,
+) -> Result<Vec<Setting>> {
     let mut settings = Vec::new();
-    let mut unknown = Vec::new();
-    for (name, value) in variables {
+    for (name, value) in variables.iter().filter(|(_, value)| !value.is_empty()) {
         let Some(flag) = name.strip_prefix(PREFIX).map(flag_name) else {
             continue;
         };
-        if !known.contains(&flag) && !NOT_SETTINGS.iter().any(|other| name.starts_with(other)) {
-            unknown.push(printable(name));
-        } else if !value.is_empty() {
+        if known.contains(&flag) {
             settings.push(Setting {
                 flag,
                 values: vec![value.clone()],
                 source: printable(name),
             });
+        } else if !NOT_SETTINGS.iter().any(|other| name.starts_with(other)) {
+            check_foreign(&printable(name), &flag, known, command)?;
         }
     }
-    (settings, unknown)
+    Ok(settings)
+}
+
+/// Other programs, such as Kubernetes, set variables with our prefix too. One that was meant for us is an error.
+fn check_foreign(
+    name: &str,
+    flag: &str,
+    known: &BTreeSet<String>,
+    command: &Command,
+) -> Result<()> {
+    let is_flag = command
+        .get_arguments()
+        .any(|arg| arg.get_long() == Some(flag));
+    ensure!(
+        !is_flag,
+        "{name} is not read, since --{flag} is only a flag\nhint: unset it, and give --{flag}"
+    );
+    let slips = if flag.len() < 8 { 1 } else { 2 };
+    let distance = |setting: &&String| strsim::damerau_levenshtein(flag, setting);
+    match known
+        .iter()
+        .min_by_key(distance)
+        .filter(|setting| distance(setting) <= slips)
+    {
+        Some(setting) => bail!(
+            "{name} is not a setting\nhint: write {PREFIX}{}, or unset it",
+            setting.to_uppercase().replace('-', "_")
+        ),
+        None => Ok(()),
+    }
+}
+
+/// The name in one value of a flag whose layers add up, name by name.
+fn name_in(flag: &str, value: &OsStr) -> Option<String> {
+    let separator = match flag {
+        "header" | "header-template" => ':',
+        "query" => '=',
+        _ => return None,
+    };
+    let value = value.to_string_lossy();
+    let name = value.split(separator).next()?.trim();
+    Some(if flag == "query" {
+        name.into()
+    } else {
+        name.to_lowercase()
+    })
+}
+
+/// Those lines of `values` whose names no higher layer has.
+fn not_replaced(flag: &str, values: &[OsString], higher: &[OsString]) -> Vec<OsString> {
+    let higher: BTreeSet<_> = higher.iter().map(|value| name_in(flag, value)).collect();
+    let lines = values
+        .iter()
+        .flat_map(|value| Vec::from_iter(value.to_string_lossy().lines().map(OsString::from)));
+    lines
+        .filter(|line| !higher.contains(&name_in(flag, line)))
+        .collect()
 }
 
 fn flag_name(key: &str) -> String {

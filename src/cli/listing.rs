@@ -32,7 +32,8 @@ impl Listing<'_> {
             has_ordered_writes: self.staged.has_ordered_writes(),
             wishes: self.wishes.clone(),
         };
-        let entries = self.entries(batch, self.staged.end_of_first(count)?);
+        let last = self.staged.end_of_first(count)?;
+        let entries = || self.entries(batch, last);
         state.load(load, entries, |outlook| {
             rerun::approve(outlook, &self.wishes)
         })

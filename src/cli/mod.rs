@@ -237,9 +237,6 @@ fn parse_and_run(embedded: Option<Factory>) -> Result<Exit> {
         aws::require(format_args!("`drainer {name}`"))?;
     }
     needs::check(&layered.command, &layered.given, embedded.is_some())?;
-    for name in layered.unknown_variables {
-        tracing::warn!("{name} is not a setting; is it misspelt?");
-    }
     // One thread is enough for thousands of requests a second, and fits a quarter of a vCPU.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

@@ -56,6 +56,8 @@ pub struct Args {
     #[command(flatten)]
     credentials: CredentialFlags,
     #[command(flatten)]
+    allow: flags::AllowFlag,
+    #[command(flatten)]
     replies: ReplyFlags,
     #[command(flatten)]
     limits: LimitFlags,
@@ -86,6 +88,7 @@ impl Args {
             );
         }
 
+        self.credentials.check_placeholders(&self.allow.allowed())?;
         let base = self
             .base_url
             .as_deref()

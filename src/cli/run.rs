@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 
 use super::flags::{
@@ -29,6 +29,7 @@ use crate::engine::queue::Counts;
 use crate::engine::sink::Sink;
 use crate::engine::store::Names;
 use crate::engine::worker::{self, Stop};
+use crate::files::input::Staged;
 use crate::files::state::queue::SqliteQueue;
 use crate::files::state::{Reach, Redo, Results, StateFile, Totals, Wishes};
 use crate::files::{beside, input};
@@ -125,12 +126,15 @@ impl Args {
             .input
             .read(target.is_none(), self.handler.bulk.is_on())
             .await?;
-        if limits.counts_costs() && !limits.counts_tokens && !staged.has_costs && staged.count > 0 {
-            warn!("no job has a cost, {COSTLESS}");
-        }
-        if limits.tenants.is_limiting() {
-            warn_of_idle_limits(&limits, &staged.jobs_by_tenant()?);
-        }
+        let is_column = |name: &str| {
+            staged
+                .columns
+                .iter()
+                .any(|column| column.eq_ignore_ascii_case(name))
+        };
+        self.handler
+            .check_placeholders(&self.input.rows.allowed(), is_column)?;
+        check_limits_apply(&limits, &staged)?;
         if let Some(target) = target.as_ref().filter(|target| target.names_tenant()) {
             check_hosts(target, &staged.jobs_by_tenant()?)?;
         }
@@ -401,17 +405,40 @@ fn check_hosts(target: &Target, jobs: &BTreeMap<Tenant, u64>) -> Result<()> {
     Ok(())
 }
 
-fn warn_of_idle_limits(limits: &limiter::Settings, jobs: &BTreeMap<Tenant, u64>) {
-    if jobs.is_empty() {
-        return warn!("no job has a tenant, {TENANTLESS}");
+/// A limit that applies to no job would let every job go too fast.
+fn check_limits_apply(limits: &limiter::Settings, staged: &Staged) -> Result<()> {
+    if staged.count == 0 {
+        return Ok(());
     }
-    for tenant in limits
-        .tenants
-        .rates
+    let needs_costs = limits.counts_costs() && !limits.counts_tokens;
+    ensure!(
+        !needs_costs || staged.has_costs,
+        "no job has a cost, {COSTLESS}"
+    );
+    if !limits.tenants.is_limiting() {
+        return Ok(());
+    }
+    ensure!(
+        staged.names_a_tenant()?,
+        "no job has a tenant, {TENANTLESS}"
+    );
+    let jobs = staged.jobs_by_tenant()?;
+    let rates = &limits.tenants.rates;
+    for named in rates
         .keys()
         .flatten()
-        .filter(|tenant| !jobs.contains_key(tenant))
+        .filter(|named| !jobs.contains_key(named))
     {
-        warn!("--tenant-rate names `{tenant}`, and no job has that tenant; check its spelling");
+        let is_meant = |tenant: &&Tenant| {
+            tenant.as_str().eq_ignore_ascii_case(named.as_str())
+                && !rates.contains_key(&Some((*tenant).clone()))
+        };
+        match jobs.keys().find(is_meant) {
+            Some(tenant) => bail!(
+                "--tenant-rate names `{named}`, and the jobs have `{tenant}`\nhint: write it in the same letter case"
+            ),
+            None => warn!("--tenant-rate names `{named}`, and no job in this run has that tenant"),
+        }
     }
+    Ok(())
 }

@@ -153,6 +153,8 @@ impl Args {
                 },
             )
             .await?;
+        self.handler
+            .check_placeholders(&self.rows.allowed(), |_| false)?;
         let handler = self.adapted(handler)?;
         let order = self
             .rows
@@ -219,6 +221,8 @@ impl Args {
     /// Takes each message out of its envelope, and then makes a job of it if it is a row.
     fn adapted(&self, mut handler: Arc<dyn Handler>) -> Result<Arc<dyn Handler>> {
         let shape = self.rows.shape(self.handler.target()?.is_none())?;
+        let terms = self.rows.terms(self.envelope);
+        shape.check_varies(&terms).map_err(anyhow::Error::msg)?;
         match (self.messages, &shape) {
             (Messages::Jobs, Shape::Row(_)) => {
                 return Err(idle("--url-template or a column's flag", "--messages rows"));
@@ -233,7 +237,8 @@ impl Args {
             }
             (Messages::Rows, Shape::Row(_)) => {
                 handler = Arc::new(Adapted {
-                    adapt: move |message: &Message| shape.job_of(message),
+                    adapt: move |message: &Message| shape.job_of(message, &terms),
+                    envelope: None,
                     inner: handler,
                 });
             }
@@ -241,6 +246,7 @@ impl Args {
         if let Some(envelope) = self.envelope {
             handler = Arc::new(Adapted {
                 adapt: move |message: &Message| envelope.taken_off(message),
+                envelope: Some(envelope),
                 inner: handler,
             });
         }

@@ -78,9 +78,19 @@ impl Target {
             Target::Fixed(base) => return Ok(Ok(base.clone())),
             Target::Varying { template, .. } => template,
         };
+        let mut has_empty_part = false;
+        let mut read = |reference: &Reference| {
+            read(reference).inspect(|value| has_empty_part |= value.trim().is_empty())
+        };
         let marked = template.with_tenant_as(MARK).fill(tenant, &mut read)?;
         let filled = template.fill(tenant, &mut read)?;
         let checked = || {
+            if has_empty_part {
+                return Err(
+                    "a ${...} in it is empty, so it would name something else; give it a value"
+                        .into(),
+                );
+            }
             check_host(Base::parse(&marked)?.url(), tenant)?;
             Ok(Base::parse(&filled)?)
         };

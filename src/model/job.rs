@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
+use super::envelope::check_unwrapped;
 use super::json;
 use super::tenant::Tenant;
 use super::text::{excerpt, printable};
@@ -54,7 +55,11 @@ impl Job {
                 r#"not a job: write a JSON object such as {"url": "/users/1"}, or a URL"#.into(),
             );
         }
-        let job: Job = serde_json::from_str(text).map_err(|error| describe(&error))?;
+        let job: Job = serde_json::from_str(text).map_err(|error| {
+            check_unwrapped(text)
+                .err()
+                .unwrap_or_else(|| describe(&error))
+        })?;
         if job.id.is_some()
             && job
                 .id()

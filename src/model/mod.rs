@@ -1,5 +1,6 @@
 //! What a job, a message, a result and a tenant are, and the text and JSON that they are made of.
 
+pub mod allow;
 pub mod cause;
 pub mod cell;
 pub mod envelope;

@@ -1,6 +1,7 @@
 //! A place in a JSON text, found without building the whole value in memory.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -61,6 +62,59 @@ impl Pointer {
         self.each(json, |value| _ = first.get_or_insert(value));
         first
     }
+}
+
+/// One JSON text, whose objects and arrays are each parsed once however many pointers lead through them.
+pub struct Outline<'a> {
+    json: &'a str,
+    /// By where each starts.
+    insides: HashMap<*const u8, HashMap<String, &'a RawValue>>,
+}
+
+impl<'a> Outline<'a> {
+    pub fn of(json: &'a str) -> Outline<'a> {
+        Outline {
+            json,
+            insides: HashMap::new(),
+        }
+    }
+
+    /// The innermost value on the way that needs no search, and the rest of the way from there.
+    pub fn narrow(&mut self, pointer: &Pointer) -> (&'a str, Pointer) {
+        let (mut json, mut steps) = (self.json, &pointer.0[..]);
+        while let [step, rest @ ..] = steps
+            && step != "*"
+        {
+            let inside = self
+                .insides
+                .entry(json.as_ptr())
+                .or_insert_with(|| inside(json));
+            match inside.get(step) {
+                Some(value) => (json, steps) = (value.get(), rest),
+                None if json.starts_with('{') && !inside.is_empty() => {
+                    return ("null", pointer.clone());
+                }
+                None => break,
+            }
+        }
+        (json, Pointer(steps.into()))
+    }
+}
+
+/// Of two members with one name, the first stands.
+fn inside(json: &str) -> HashMap<String, &RawValue> {
+    let numbered = |(index, value): (usize, _)| (index.to_string(), value);
+    let elements = json::elements(json)
+        .unwrap_or_default()
+        .into_iter()
+        .enumerate()
+        .map(numbered);
+    json::members(json)
+        .unwrap_or_default()
+        .into_iter()
+        .rev()
+        .chain(elements)
+        .collect()
 }
 
 fn walk<'a>(json: &'a str, steps: &[String], found: &mut dyn FnMut(Found<'a>)) -> bool {

@@ -171,7 +171,7 @@ async fn sqlite() {
                 },
                 ..Load::default()
             },
-            five_jobs().map(entry),
+            || five_jobs().map(entry),
             |_| Ok(()),
         )
         .unwrap();

@@ -279,7 +279,7 @@ impl Fleet {
                     has_ordered_writes,
                     ..Load::default()
                 },
-                (0..jobs).map(entry),
+                || (0..jobs).map(entry),
                 |_| Ok(()),
             )
             .unwrap();

@@ -5,7 +5,7 @@ use clap::value_parser;
 
 use super::rows::read_text;
 use super::{idle, items};
-use crate::files::input::unfilled;
+use crate::files::input::placeholders;
 use crate::http::requests::{Bulk, Frame};
 use crate::model::pointer::Pointer;
 
@@ -39,7 +39,7 @@ fn answers(text: &str) -> Result<Answers, &'static str> {
 }
 
 fn frame(text: &str) -> Result<Frame, String> {
-    if let Some(found) = unfilled(&text.replace("{jobs}", "").replace("{tenant}", "")) {
+    if let Some(found) = placeholders(text).find(|found| !matches!(*found, "{jobs}" | "{tenant}")) {
         return Err(format!(
             "nothing fills `{found}`; a row's columns belong in --body-template"
         ));

@@ -1,15 +1,15 @@
 //! What each request carries to prove who sends it, and whom it trusts.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use tracing::warn;
 
 use super::certificates::CertificateFlags;
 use crate::cli::layers::Typed;
-use crate::files::input::unfilled;
+use crate::files::input::placeholders;
 use crate::files::state::SALTED;
 use crate::http::credentials::{self, oauth};
 use crate::http::template::{Place, Reference, Template};
 use crate::http::tls::Tls;
+use crate::model::allow::{Allowed, Doubt};
 use crate::model::job::{MOST_HEADERS, header};
 use crate::model::secrets::Secrets;
 
@@ -146,6 +146,19 @@ impl CredentialFlags {
         Ok(senders)
     }
 
+    pub fn check_placeholders(&self, allowed: &Allowed) -> Result<()> {
+        let flags = [
+            ("--header", &self.header),
+            ("--query", &self.query),
+            ("--oauth-param", &self.oauth_param),
+        ];
+        flags.into_iter().try_for_each(|(flag, values)| {
+            values
+                .iter()
+                .try_for_each(|value| check_filled(flag, value, allowed))
+        })
+    }
+
     pub async fn tls(&self) -> Result<Tls> {
         self.certificates.read().await
     }
@@ -171,9 +184,7 @@ impl CredentialFlags {
                 name != "authorization" || settings.oauth.is_none(),
                 "--header Authorization would replace the OAuth token\nhint: give one or the other"
             );
-            settings
-                .headers
-                .push((name, sent_value("--header", value)?));
+            settings.headers.push((name, template("--header", value)?));
         }
         settings.query = parameters("--query", &self.query)?;
         Ok(settings)
@@ -221,7 +232,7 @@ fn parameters(flag: &str, lines: &[String]) -> Result<Vec<(String, Template)>> {
         let (name, value) = pair.with_context(|| {
             format!("{flag} needs a name and a value\nhint: write {flag} 'key=${{NAME}}'")
         })?;
-        Ok((name.into(), sent_value(flag, value)?))
+        Ok((name.into(), template(flag, value)?))
     };
     lines.iter().map(parameter).collect()
 }
@@ -230,20 +241,20 @@ fn template(flag: &str, value: &str) -> Result<Template> {
     value.parse().map_err(|cause| anyhow!("{flag}: {cause}"))
 }
 
-fn sent_value(flag: &str, value: &str) -> Result<Template> {
-    let template = template(flag, value)?;
-    warn_if_unfilled(flag, &template.fixed_text());
-    Ok(template)
-}
-
-pub fn warn_if_unfilled(flag: &str, text: &str) {
-    match unfilled(text) {
-        Some(found) if found.starts_with('$') => warn!(
-            "`{found}` in {flag} is sent as it stands; use double quotes, so that your shell fills it in"
-        ),
-        Some(found) => warn!(
-            "`{found}` in {flag} is sent as it stands; to fill it from a column, use --url-template or --header-template"
-        ),
-        None => {}
-    }
+/// Refuses a placeholder in a flag's `value` that nothing would fill.
+pub fn check_filled(flag: &str, value: &str, allowed: &Allowed) -> Result<()> {
+    let text = template(flag, value)?.fixed_text();
+    let Some(found) = placeholders(&text).next() else {
+        return Ok(());
+    };
+    let fix = if found.starts_with('$') {
+        "use double quotes, so that your shell fills it in"
+    } else {
+        "to fill it from a column, use --url-template or --header-template"
+    };
+    allowed
+        .check(Doubt::Placeholders, || {
+            format!("`{found}` in {flag} would be sent as it stands; {fix}")
+        })
+        .map_err(anyhow::Error::msg)
 }

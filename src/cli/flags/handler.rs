@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use http::header::CONTENT_TYPE;
 
-use super::credentials::{CredentialFlags, warn_if_unfilled};
+use super::credentials::{CredentialFlags, check_filled};
 use super::exports::ExportFlags;
 use super::replies::ReplyFlags;
 use super::{A_YEAR, BulkFlags, defaults, duration};
@@ -15,14 +15,15 @@ use crate::engine::clock::Clock;
 use crate::engine::handler::Handler;
 use crate::engine::handler::embed::Factory;
 use crate::engine::handler::exec::Exec;
+use crate::files::input::placeholders;
 use crate::http::base::http_url;
 use crate::http::forward::Forward;
 use crate::http::operation::{Naming, Polling};
 use crate::http::proxy::{self, Proxied};
 use crate::http::requests::Http;
 use crate::http::target::Target;
-use crate::http::template::Template;
 use crate::http::{form, requests, wire};
+use crate::model::allow::{Allowed, Doubt};
 use crate::model::pointer::Pointer;
 use crate::model::time::{ms, secs};
 use crate::policy::replies::rules::Rules;
@@ -101,6 +102,30 @@ impl HandlerFlags {
         self.idempotent
     }
 
+    /// A command has braces of its own, so only a name that `is_column` counts there.
+    pub fn check_placeholders(
+        &self,
+        allowed: &Allowed,
+        is_column: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        self.credentials.check_placeholders(allowed)?;
+        self.base_url
+            .iter()
+            .try_for_each(|url| check_filled("--base-url", url, allowed))?;
+        let mut found = self.exec.iter().flat_map(|command| placeholders(command));
+        let Some(found) = found.find(|found| is_column(found.trim_matches(['{', '}']))) else {
+            return Ok(());
+        };
+        let cause = || {
+            format!(
+                "`{found}` in --exec is not filled in; your command reads the row from its standard input"
+            )
+        };
+        allowed
+            .check(Doubt::Placeholders, cause)
+            .map_err(anyhow::Error::msg)
+    }
+
     pub fn runs_commands(&self) -> bool {
         self.exec.is_some()
     }
@@ -153,16 +178,6 @@ impl HandlerFlags {
                     "this program has its own handler\nhint: leave out --base-url, --forward and --exec"
                 ),
                 (None, Some(target), ..) => {
-                    warn_if_unfilled(
-                        "--base-url",
-                        &self
-                            .base_url
-                            .as_deref()
-                            .unwrap_or_default()
-                            .parse::<Template>()
-                            .map_err(anyhow::Error::msg)?
-                            .fixed_text(),
-                    );
                     let naming = self.poll_202.clone().unwrap_or_default();
 
                     let settings = requests::Settings {

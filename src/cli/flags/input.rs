@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::value_parser;
 use encoding_rs::Encoding;
 use tracing::warn;
@@ -11,7 +11,7 @@ use super::{RowFlags, name};
 use crate::cli::progress::Progress;
 use crate::cli::terminal::say;
 use crate::files::input::source::{Source, has_extension};
-use crate::files::input::{self, Condition, Layout, NO_SEPARATOR, Shape, Staged};
+use crate::files::input::{self, Condition, HiddenRows, Layout, NO_SEPARATOR, Shape, Staged};
 use crate::model::envelope::Envelope;
 use crate::model::message::nonce;
 use crate::model::text::shown;
@@ -25,6 +25,9 @@ pub struct InputFlags {
     /// A workbook's sheet [default: the one that has the columns]
     #[arg(long, value_name = "NAME")]
     sheet: Option<String>,
+    /// What to do with a workbook's hidden or filtered rows [default: refuse the file]
+    #[arg(long, value_name = "WHAT", ignore_case = true)]
+    hidden_rows: Option<HiddenRows>,
     /// The line of a table's header [default: the first with content, unless it is a title]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1000))]
     header_line: Option<u64>,
@@ -55,6 +58,8 @@ impl InputFlags {
     pub async fn read(&self, is_opaque: bool, is_bulk: bool) -> Result<Staged> {
         let settings = input::Settings {
             shape: self.rows.shape(is_opaque)?,
+            terms: self.rows.terms(self.envelope),
+            hidden_rows: self.hidden_rows,
             envelope: self.envelope,
             layout: Layout {
                 header_line: self.header_line,
@@ -65,6 +70,14 @@ impl InputFlags {
             conditions: self.conditions.clone(),
             order: self.rows.order(is_opaque, is_bulk)?,
         };
+        let name = shown(&self.file);
+        let is_table = ["csv", "tsv"]
+            .into_iter()
+            .any(|kind| has_extension(&self.file, kind));
+        ensure!(
+            !(is_table && matches!(settings.shape, Shape::Opaque)),
+            "each line of `{name}` would be a job as it stands, the header too\nhint: give --id-column, and your code gets each row as JSON; for plain lines, give - and pipe the file in"
+        );
         let source = Source::open(&self.file).await?;
         let mut progress = Progress::new();
         let mut show =
@@ -72,16 +85,12 @@ impl InputFlags {
         let staged = input::read(source.text(self.encoding), &self.file, &settings, &mut show)?;
         drop(progress);
 
-        let name = shown(&self.file);
         if let Some(layout) = &staged.layout {
             say(layout);
         }
-        staged
-            .warnings
-            .iter()
-            .for_each(|warning| warn!("{warning}"));
+        staged.warning.iter().for_each(|warning| warn!("{warning}"));
         if staged.count == 0 && !self.conditions.is_empty() {
-            warn!("no row of `{name}` matches --where; values must match in letter case too");
+            warn!("no row of `{name}` matches --where");
         } else if staged.count == 0 {
             let hint = if staged.layout.is_some() {
                 "; a table needs a header, and then its rows"
@@ -89,14 +98,6 @@ impl InputFlags {
                 "; check that it is the right file"
             };
             warn!("`{name}` holds no jobs{hint}");
-        }
-        let is_table = ["csv", "tsv"]
-            .into_iter()
-            .any(|kind| has_extension(&self.file, kind));
-        if is_table && matches!(settings.shape, Shape::Opaque) {
-            warn!(
-                "each line of `{name}` is a job as it stands, the header too; with --id-column, your code gets each row as JSON"
-            );
         }
         Ok(staged)
     }

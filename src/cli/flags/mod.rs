@@ -1,5 +1,6 @@
 //! Groups of flags that several commands share, and the values that they take.
 
+mod allow;
 mod attempts;
 mod bulk;
 mod certificates;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
+pub use self::allow::AllowFlag;
 pub use self::attempts::AttemptFlags;
 pub use self::bulk::{BulkFlags, MOST_IN_BULK};
 pub use self::credentials::CredentialFlags;

@@ -5,10 +5,10 @@ use std::io::Read;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::as_typed;
-use crate::files::input::{
-    Body, BodyTemplate, HeaderTemplate, Recipe, Shape, UrlTemplate, unfilled,
-};
+use super::{AllowFlag, as_typed};
+use crate::files::input::{Body, BodyTemplate, HeaderTemplate, Recipe, Shape, Terms, UrlTemplate};
+use crate::model::allow::Allowed;
+use crate::model::envelope::Envelope;
 use crate::model::job::Job;
 use crate::model::text::printable;
 use crate::model::write::Order;
@@ -50,9 +50,23 @@ pub struct RowFlags {
         help_heading = "Requests"
     )]
     order: Option<Order>,
+    #[command(flatten)]
+    allow: AllowFlag,
 }
 
 impl RowFlags {
+    pub fn allowed(&self) -> Allowed {
+        self.allow.allowed()
+    }
+
+    pub fn terms(&self, envelope: Option<Envelope>) -> Terms {
+        Terms {
+            allowed: self.allowed(),
+            takes_envelopes: envelope == Some(Envelope::None),
+            has_decimal_commas: false,
+        }
+    }
+
     /// `is_opaque` if the jobs are messages for the user's own code.
     pub fn shape(&self, is_opaque: bool) -> Result<Shape> {
         let has_url = self.url_template.is_some();
@@ -140,17 +154,7 @@ impl RowFlags {
 
 fn body_template(given: &str) -> Result<BodyTemplate> {
     let text = given.strip_prefix('@').map_or(Ok(given.into()), read_text);
-    let include = |path: &str| {
-        let text = read_text(path)?;
-        if let Some(found) = unfilled(&text) {
-            tracing::warn!(
-                "`{found}` in `{}` is sent as it stands; columns are filled only in the template itself",
-                printable(path)
-            );
-        }
-        Ok(text)
-    };
-    text.and_then(|text| BodyTemplate::parse(&text, &include))
+    text.and_then(|text| BodyTemplate::parse(&text, &read_text))
         .map_err(anyhow::Error::msg)
 }
 

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use super::{Attempt, Handler, Readiness, Reply, Summary, Verdict};
 use crate::engine::connection::{Connection, Pool};
 use crate::engine::gate::Gate;
+use crate::model::envelope::Envelope;
 use crate::model::fault::Failure;
 use crate::model::message::{Message, Stamp};
 use crate::model::tenant::Tenant;
@@ -16,12 +17,23 @@ use crate::policy::failures::ticket::Role;
 /// Shows `inner` what `adapt` makes of each message. Copies and dead letters keep the message as it came.
 pub struct Adapted<F> {
     pub adapt: F,
+    /// What the messages come in, if that is what `adapt` takes off.
+    pub envelope: Option<Envelope>,
     pub inner: Arc<dyn Handler>,
 }
 
 #[async_trait]
 impl<F: Fn(&Message) -> Result<Message, String> + Send + Sync> Handler for Adapted<F> {
     fn inspect(&self, message: &Message) -> Summary {
+        if let Some(parts) = self
+            .envelope
+            .and_then(|envelope| envelope.parts(&message.body))
+        {
+            return Summary {
+                parts: Some(parts),
+                ..Summary::default()
+            };
+        }
         let adapted = match (self.adapt)(message) {
             Ok(adapted) => adapted,
             Err(cause) => return Summary::of_refused(message, cause),

@@ -31,6 +31,7 @@ pub struct Held {
     pub meta: Option<Box<RawValue>>,
     /// Why it can never be sent.
     pub refusal: Option<String>,
+    pub parts: Option<Arc<[String]>>,
     pub cost: u64,
     pub piece: Option<Piece>,
     pub write: Option<Arc<Write>>,
@@ -72,6 +73,7 @@ impl Held {
             refusal: message.flaw.clone().or(summary.refusal),
             cost: stamp.cost.or(summary.cost).unwrap_or(1),
             piece: summary.piece,
+            parts: summary.parts.map(Arc::from),
             received_at: now,
             _bytes: bytes.count(message.body.len() + overhead),
             message: Arc::new(message),

@@ -53,6 +53,8 @@ pub struct Summary {
     pub write: Option<Write>,
     /// Set if it can share a request.
     pub piece: Option<Piece>,
+    /// Set if it holds several jobs, or none: a message for each.
+    pub parts: Option<Vec<String>>,
     /// Why it can never be sent.
     pub refusal: Option<String>,
 }

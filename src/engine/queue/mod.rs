@@ -113,7 +113,7 @@ impl Ack {
     pub fn result(&self) -> Option<Arc<str>> {
         match &self.fate {
             Fate::Ended { result, .. } | Fate::Paged { result, .. } => Some(result.clone()),
-            Fate::Returned { .. } | Fate::Repeated => None,
+            Fate::Returned { .. } | Fate::Replaced(_) => None,
         }
     }
 }
@@ -132,8 +132,8 @@ pub enum Fate {
     Returned {
         after: Duration,
     },
-    /// A twin has ended the job. Only for a queue that can deliver one twice.
-    Repeated,
+    /// These messages take its place, or with none, a twin has. Never for a state file.
+    Replaced(Arc<[String]>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -118,7 +118,10 @@ impl Acknowledger {
                 (Progress::Acknowledged, Fate::Returned { after }) => {
                     receiver.expect_back(now + *after)
                 }
-                (Progress::Acknowledged, Fate::Paged { .. } | Fate::Repeated) => {}
+                (Progress::Acknowledged, Fate::Replaced(parts)) if !parts.is_empty() => {
+                    receiver.expect_back(now)
+                }
+                (Progress::Acknowledged, Fate::Paged { .. } | Fate::Replaced(_)) => {}
                 _ if tries_again => {
                     again.push(ack);
                     continue;
@@ -134,7 +137,7 @@ impl Acknowledger {
             self.backlog.forget(&ack);
             self.settle(&ack);
             // A returned message's lease has ended already, and any lease under its id is a new one.
-            if matches!(ack.fate, Fate::Ended { .. } | Fate::Repeated) {
+            if matches!(ack.fate, Fate::Ended { .. } | Fate::Replaced(_)) {
                 leases.end(&ack.message.id);
             }
         }
@@ -148,7 +151,7 @@ impl Acknowledger {
         let has_ended = match ack.fate {
             Fate::Ended { .. } => true,
             Fate::Returned { .. } => ack.stamp.next.is_some(),
-            Fate::Paged { .. } | Fate::Repeated => return,
+            Fate::Paged { .. } | Fate::Replaced(_) => return,
         };
         let is_stored =
             ack.progress != Progress::Pending && self.queue.can_store(&ack.message, &ack.stamp);

@@ -31,8 +31,8 @@ pub enum Departure {
     Ended(Ended),
     /// It is dead, and no dead letter.
     Cancelled(Arc<Held>),
-    /// A twin has its result, and this message is only deleted.
-    Repeated(Arc<Held>),
+    /// It has no result of its own: a twin has that, or each of its parts will have one.
+    Replaced(Arc<Held>),
     /// A page that is not its job's last. The job itself stays, and `next` is its stamp from here on.
     Paged {
         page: Ended,

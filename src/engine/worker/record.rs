@@ -80,7 +80,11 @@ impl Recorder {
             Departure::Returned { job, due } => {
                 ack_of(&job, job.stamp.clone(), Fate::Returned { after: due - now })
             }
-            Departure::Repeated(job) => ack_of(&job, job.stamp.clone(), Fate::Repeated),
+            Departure::Replaced(job) => ack_of(
+                &job,
+                job.stamp.clone(),
+                Fate::Replaced(job.parts.clone().unwrap_or_default()),
+            ),
         };
         if self.queue_keeps_results {
             // The sink has only a copy, and a slow reader must not keep a result from being safe.
@@ -135,17 +139,22 @@ impl Recorder {
                 batch: stamp.batch.as_deref(),
             });
         }
-        let mut ack = ack_of(&ended.job, stamp, Fate::Repeated);
-        ack._room = ended.output.room.take();
+        let message = ended.job.message.clone();
+        let write = ended.job.write.as_ref().map(|_| ended.job.number);
+        let _room = ended.output.room.take();
         let ending = ended.ending();
         let is_kept = self.sink.is_some() || self.queue_keeps_results;
         let result = is_kept.then(|| record_of(ended, earlier_page.is_none(), now).to_line());
         let result = result.unwrap_or_default().into();
-        ack.fate = match earlier_page {
+        let fate = match earlier_page {
             Some(page) => Fate::Paged { page, result },
             None => Fate::Ended { ending, result },
         };
-        ack
+        Ack {
+            _room,
+            write,
+            ..Ack::new(message, stamp, fate)
+        }
     }
 
     /// Writes what is due, one call at a time. Returns when to be called again.

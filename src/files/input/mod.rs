@@ -10,9 +10,10 @@ pub mod source;
 mod staged;
 mod table;
 mod template;
-mod warnings;
+mod terms;
 mod workbook;
 
+use std::collections::VecDeque;
 use std::io::{BufReader, Read};
 use std::path::Path;
 
@@ -20,6 +21,7 @@ use anyhow::{Context, Result, bail, ensure};
 use encoding_rs::Encoding;
 use serde_json::{Map, Value};
 
+use self::choice::Choice;
 pub use self::choice::Condition;
 use self::lines::{LONGEST, Lines};
 pub use self::problem::{MOST_PROBLEMS, Problem, refusal};
@@ -27,25 +29,36 @@ pub use self::shape::{Body, Recipe, Shape};
 use self::source::has_extension;
 pub use self::staged::{Row, Staged};
 pub use self::table::{Layout, NO_SEPARATOR};
-use self::table::{Table, Use};
-pub use self::template::{BodyTemplate, HeaderTemplate, UrlTemplate, unfilled};
-use self::warnings::Warnings;
+use self::table::{MOST_NOTES, Table, Use};
+pub use self::template::{BodyTemplate, HeaderTemplate, UrlTemplate, placeholders};
+pub use self::terms::Terms;
 use self::workbook::Workbook;
+use crate::model::allow::Doubt;
 use crate::model::envelope::Envelope;
 use crate::model::job::Job;
+use crate::model::json;
 use crate::model::message::Message;
 use crate::model::tenant;
-use crate::model::text::{excerpt, shown};
+use crate::model::text::{excerpt, plural, shown};
 use crate::model::write::Order;
 
 const SCRATCH: &str = "cannot keep the jobs in the temporary folder (TMPDIR)";
 const WHICH_ORDER: &str = "hint: give --order strict if they write to one record, or --order any if the API takes every record there";
 const DONE_BEFORE: &str = "its outcome is `done` already; to leave such rows out, give --where outcome=dead, or for a next step --where outcome=done";
+const HIDDEN_ROW: &str = "the row is hidden or filtered out; give --hidden-rows skip to leave such rows out, or --hidden-rows send";
 const NOT_A_TABLE: &str =
     "--header-line and --separator are for CSV and TSV, and this is JSON; leave them out";
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum HiddenRows {
+    Send,
+    Skip,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
+    pub terms: Terms,
+    pub hidden_rows: Option<HiddenRows>,
     pub shape: Shape,
     pub envelope: Option<Envelope>,
     pub layout: Layout,
@@ -69,6 +82,12 @@ pub fn read(
     started.with_context(|| format!("cannot read `{}`", shown(path)))?;
     let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
 
+    ensure!(
+        !head.is_empty(),
+        "`{}` has no bytes, as a failed export leaves it\nhint: check what made it; a batch of no jobs is a header alone, or an empty line",
+        shown(path)
+    );
+
     let mut reading = Reading {
         settings,
         progress,
@@ -76,7 +95,8 @@ pub fn read(
         stored: Ok(()),
         problems: Vec::new(),
         non_jobs: 0,
-        warnings: Warnings::default(),
+        terms: settings.terms.clone(),
+        choice: Choice::of(&settings.conditions),
     };
     let mut name = path.as_os_str().to_owned();
     let last = if workbook::starts_a_workbook(head) {
@@ -93,6 +113,11 @@ pub fn read(
             "--sheet is for a workbook, and `{}` is text\nhint: leave it out",
             shown(path)
         );
+        ensure!(
+            settings.hidden_rows.is_none(),
+            "--hidden-rows is for a workbook, and `{}` is text\nhint: leave it out",
+            shown(path)
+        );
         reading.split(head, reader, path)
     };
     let path = Path::new(&name);
@@ -101,12 +126,23 @@ pub fn read(
         stored,
         mut problems,
         non_jobs,
-        warnings,
+        choice,
         ..
     } = reading;
     problems.extend(last.err());
     problems.extend(stored.and_then(|()| staged.finish()).context(SCRATCH)?);
-    staged.warnings = warnings.sentences(&shown(path));
+    staged.warning = staged
+        .warning
+        .map(|warning| format!("{}:{warning}", shown(path)));
+    if problems.is_empty() {
+        choice.check().map_err(anyhow::Error::msg)?;
+        if staged.count > 1 {
+            settings
+                .shape
+                .check_varies(&settings.terms)
+                .map_err(anyhow::Error::msg)?;
+        }
+    }
     staged.layout = staged
         .layout
         .map(|layout| format!("{}: {layout}", shown(path)));
@@ -147,7 +183,8 @@ struct Reading<'a> {
     problems: Vec<Problem>,
     /// How many of those are lines that were to be jobs, and look like none.
     non_jobs: usize,
-    warnings: Warnings,
+    terms: Terms,
+    choice: Choice,
 }
 
 impl Reading<'_> {
@@ -228,34 +265,84 @@ impl Reading<'_> {
         };
         self.staged.layout = Some(table.description());
         self.staged.headings = table.headings();
+        self.staged.columns = table.names().to_vec();
+        self.terms.has_decimal_commas = table.has_decimal_commas();
         let sent = recipe.columns();
-        while let Some(table::Row {
-            line,
-            cells,
-            kinds,
-            flaws,
-        }) = table.next_row(&mut self.warnings)?
-        {
-            let row = cells.and_then(|cells| self.row_of_cells(line, cells));
-            let is_chosen = row.as_ref().map_or(true, |row| row.is_chosen);
-            let row = match flaws
-                .iter()
-                .find(|(column, _)| is_chosen && sent.has(column))
-            {
-                Some((column, flaw)) => Err(format!("the column `{}` {flaw}", excerpt(column, 80))),
-                None => row.map(|row| Row { kinds, ..row }),
-            };
+        // The latest lines that would be sent, since only the end shows which are a total and notes.
+        let mut chosen = VecDeque::new();
+        while let Some(found) = table.next_row()? {
+            let line = found.line;
+            let row = self.checked_row(found, &sent);
+            if row.as_ref().is_ok_and(|row| row.is_chosen) {
+                chosen.push_front(line);
+                chosen.truncate(MOST_NOTES + 1);
+            }
             if !self.take(line, row.map_err(|cause| table.locate(cause, line))) {
-                break;
+                return Ok(());
             }
         }
+        for (line, cause) in table.footer().filter(|(line, _)| chosen.contains(line)) {
+            let checked = self.terms.allowed.check(Doubt::Totals, || cause.into());
+            self.problems
+                .extend(checked.err().map(|cause| Problem { line, cause }));
+        }
+        self.staged.warning = table.repeats.map(|(line, rows)| {
+            format!(
+                "{line}: skipping {} with the header's own names",
+                plural(rows, "row")
+            )
+        });
         Ok(())
     }
 
-    fn row_of_cells(&mut self, line: u64, cells: Map<String, Value>) -> Result<Row, String> {
+    /// `sent` is what the flags send of it.
+    fn checked_row(&mut self, found: table::Row, sent: &Use) -> Result<Row, String> {
+        let table::Row {
+            line,
+            cells,
+            kinds,
+            is_hidden,
+            flaws,
+            hidden,
+            shortfall,
+        } = found;
+        let cells = cells?;
         let text = serde_json::to_string(&cells).expect("cells are JSON");
-        let row = self.row(line, &text)?;
-        if row.is_chosen && row.is_final && self.is_done_before(&cells) {
+        let is_skipped = is_hidden && self.settings.hidden_rows == Some(HiddenRows::Skip);
+        let is_chosen = self.choice.admits(&text)? && !is_skipped;
+        if is_chosen {
+            let allowed = &self.terms.allowed;
+            if is_hidden && self.settings.hidden_rows.is_none() {
+                return Err(HIDDEN_ROW.into());
+            }
+            shortfall.map_or(Ok(()), |cause| allowed.check(Doubt::Totals, || cause))?;
+            let hidden = hidden.into_iter().filter(|column| !sent.names(column));
+            let hidden = hidden.map(|column| (column, "is hidden; show it or delete it, or name the columns to send in --body-template".into()));
+            if let Some((column, flaw)) = flaws
+                .into_iter()
+                .chain(hidden)
+                .find(|(column, _)| sent.has(column))
+            {
+                allowed.check(Doubt::Cells, || {
+                    format!("the column `{}` {flaw}", excerpt(&column, 80))
+                })?;
+            }
+        }
+        Ok(Row {
+            kinds,
+            ..self.row_of_cells(line, &cells, &text, is_chosen)?
+        })
+    }
+
+    fn row_of_cells(
+        &mut self,
+        line: u64,
+        cells: &Map<String, Value>,
+        text: &str,
+        is_chosen: bool,
+    ) -> Result<Row, String> {
+        let row = self.row(line, text, Some(is_chosen))?;
+        if row.is_chosen && row.is_final && self.is_done_before(cells) {
             return Err(DONE_BEFORE.into());
         }
         if !text.contains("\\r") {
@@ -267,10 +354,7 @@ impl Reading<'_> {
             (name.clone(), cell.replace("\r\n", "\n").replace('\r', "\n"))
         };
         let plain = cells.iter().map(plain).collect::<Value>().to_string();
-        let known_as = self
-            .settings
-            .shape
-            .row(line, &plain, &mut Warnings::default());
+        let known_as = self.settings.shape.row(line, &plain, &self.terms);
         Ok(known_as.map_or(row.clone(), |known_as| Row {
             body: row.body,
             is_chosen: row.is_chosen,
@@ -291,7 +375,8 @@ impl Reading<'_> {
             && !self.settings.conditions.iter().any(is_outcome)
     }
 
-    fn row(&mut self, line: u64, text: &str) -> Result<Row, String> {
+    /// `is_chosen` is set if that is known already.
+    fn row(&mut self, line: u64, text: &str, is_chosen: Option<bool>) -> Result<Row, String> {
         let Settings {
             shape,
             envelope,
@@ -309,13 +394,13 @@ impl Reading<'_> {
         };
         let opened = envelope.map(open).transpose()?;
         let text = opened.as_ref().map_or(text, |message| &message.body);
-        if choice::admits(&self.settings.conditions, text)? {
-            let mut row = shape.row(line, text, &mut self.warnings)?;
+        if is_chosen.map_or_else(|| self.choice.admits(text), Ok)? {
+            let mut row = shape.row(line, text, &self.terms)?;
             row.tenant = tenant::agreed(row.tenant, opened.and_then(|message| message.tenant))?;
             return Ok(row);
         }
         // It is not checked, but it keeps its place, and any result that it has.
-        let row = shape.row(line, text, &mut Warnings::default());
+        let row = shape.row(line, text, &self.terms);
         Ok(Row {
             is_chosen: false,
             ..row.unwrap_or_else(|_| shape::message_row(line, text))
@@ -323,7 +408,21 @@ impl Reading<'_> {
     }
 
     fn take_text(&mut self, line: u64, text: &str) -> bool {
-        let row = self.row(line, text);
+        if let Some(parts) = self
+            .settings
+            .envelope
+            .and_then(|envelope| envelope.parts(text))
+        {
+            return parts.iter().all(|part| self.take_text(line, part));
+        }
+        if self.staged.count == 0 {
+            self.staged.columns = json::members(text)
+                .unwrap_or_default()
+                .into_iter()
+                .map(|(name, _)| name)
+                .collect();
+        }
+        let row = self.row(line, text, None);
         let wants_job = matches!(self.settings.shape, Shape::Job);
         self.non_jobs += usize::from(row.is_err() && wants_job && !Job::is_one(text));
         self.take(line, row)

@@ -7,13 +7,17 @@ use super::columns::Cells;
 use super::staged::Row;
 use super::table::Use;
 use super::template::{BodyTemplate, HeaderTemplate, UrlTemplate};
-use super::warnings::Warnings;
+use super::terms::{Terms, is_variable};
+use crate::model::allow::Doubt;
+use crate::model::envelope::check_unwrapped;
 use crate::model::job::{Job, LONGEST_ID, Opaque, fingerprint};
 use crate::model::message::Message;
 use crate::model::tenant::Tenant;
 use crate::model::text::excerpt;
 use crate::model::write::Change;
 use crate::model::{json, tenant};
+
+const SAME_REQUEST: &str = "the flags take nothing from the rows, so each would make the same request; name a column in braces, as in /users/{id}, or give --body-template";
 
 #[derive(Clone, Debug, Default)]
 pub enum Shape {
@@ -46,31 +50,45 @@ pub enum Body {
 }
 
 impl Shape {
-    pub fn row(&self, line: u64, text: &str, warnings: &mut Warnings) -> Result<Row, String> {
+    pub fn row(&self, line: u64, text: &str, terms: &Terms) -> Result<Row, String> {
         let job = match self {
             Shape::Job => Job::parse(text)?,
             Shape::Opaque => return Ok(message_row(line, text)),
             Shape::Row(recipe) => {
-                let cells = Cells::of(text)?;
+                let mut cells = Cells::of(text)?;
+                cells.has_decimal_commas = terms.has_decimal_commas;
                 let Some(url) = &recipe.url else {
                     return recipe.message(line, text, &cells);
                 };
-                recipe.request(url, text, &cells)?
+                if !terms.takes_envelopes {
+                    check_unwrapped(text)?;
+                }
+                recipe.request(url, text, &cells, terms)?
             }
         };
-        warnings.look_at(&job, line, matches!(self, Shape::Row(_)));
+        terms.check_job(&job, matches!(self, Shape::Row(_)))?;
         Ok(request_row(line, job))
     }
 
+    /// Refuses flags that would make one and the same request of every row.
+    pub fn check_varies(&self, terms: &Terms) -> Result<(), String> {
+        match self {
+            Shape::Row(recipe) if recipe.url.is_some() && !recipe.varies() => terms
+                .allowed
+                .check(Doubt::SameRequest, || SAME_REQUEST.into()),
+            _ => Ok(()),
+        }
+    }
+
     /// For `work --messages rows`: the message that `enqueue` would have sent for this row.
-    pub fn job_of(&self, message: &Message) -> Result<Message, String> {
+    pub fn job_of(&self, message: &Message, terms: &Terms) -> Result<Message, String> {
         // `enqueue` stamps an id, and a request that it made of a row has that row as its `meta`.
         let is_made = message.stamp.id.is_some()
             && Job::parse(&message.body).is_ok_and(|job| job.meta.is_some());
         if is_made {
             return Ok(message.clone());
         }
-        let row = self.row(1, &message.body, &mut Warnings::default());
+        let row = self.row(1, &message.body, terms);
         let row = row.map_err(|cause| format!("the message does not fit as a row: {cause}"))?;
         let mut job = Message {
             body: row.body,
@@ -106,6 +124,28 @@ impl Recipe {
         }
     }
 
+    fn varies(&self) -> bool {
+        let Use { named, sends_all } = self.columns();
+        let unsent = [&self.id_column, &self.cost_column]
+            .into_iter()
+            .flatten()
+            .count();
+        sends_all || named.len() > unsent
+    }
+
+    /// A file that the template includes is sent as it stands.
+    fn check_included(&self, cells: &Cells, terms: &Terms) -> Result<(), String> {
+        let Body::Template(body) = &self.body else {
+            return Ok(());
+        };
+        let is_meant =
+            |found: &str| is_variable(found) || cells.has(found.trim_matches(['{', '}', ' ']));
+        body.unfilled.iter().find(|(found, _)| is_meant(found)).map_or(Ok(()), |(found, path)| {
+            let (found, path) = (excerpt(found, 60), excerpt(path, 200));
+            terms.allowed.check(Doubt::Placeholders, || format!("`{found}` in `{path}` would be sent as it stands; columns are filled only in the template itself, so move it there"))
+        })
+    }
+
     /// The names in two pairs of braces, which is how other tools mark a column.
     fn braced(&self) -> impl Iterator<Item = &str> {
         let in_body = match &self.body {
@@ -118,7 +158,14 @@ impl Recipe {
             .chain(in_body)
     }
 
-    fn request(&self, url: &UrlTemplate, row: &str, cells: &Cells) -> Result<Job, String> {
+    fn request(
+        &self,
+        url: &UrlTemplate,
+        row: &str,
+        cells: &Cells,
+        terms: &Terms,
+    ) -> Result<Job, String> {
+        self.check_included(cells, terms)?;
         if let Some(column) = self.braced().find(|name| cells.has(name)) {
             let column = excerpt(column, 80);
             return Err(format!(
@@ -136,7 +183,7 @@ impl Recipe {
         let job = Job {
             id: self.id(cells)?.as_deref().map(json::raw_string),
             method: self.method.clone(),
-            url: url.fill(cells)?,
+            url: url.fill(cells, &terms.allowed)?,
             headers: (!self.headers.is_empty()).then_some(headers),
             body: match &self.body {
                 Body::None => None,

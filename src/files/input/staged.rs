@@ -75,7 +75,9 @@ pub struct Staged {
     pub layout: Option<String>,
     /// What its header calls the columns that rows know by another name.
     pub headings: BTreeMap<String, String>,
-    pub warnings: Vec<String>,
+    /// The names in its header, or in its first row.
+    pub columns: Vec<String>,
+    pub warning: Option<String>,
 }
 
 impl Staged {
@@ -100,7 +102,8 @@ impl Staged {
             has_costs: false,
             has_tenants: false,
             layout: None,
-            warnings: Vec::new(),
+            columns: Vec::new(),
+            warning: None,
         })
     }
 
@@ -229,6 +232,15 @@ impl Staged {
         let read =
             |row: &rusqlite::Row| Ok((tenant(row.get(0)?)?, row.get::<_, i64>(1)?.cast_unsigned()));
         select.query_and_then([], read)?.collect()
+    }
+
+    /// Chosen or not.
+    pub fn names_a_tenant(&self) -> Result<bool> {
+        Ok(self.db.query_row(
+            "SELECT EXISTS (SELECT 1 FROM rows WHERE tenant NOT NULL)",
+            [],
+            |row| row.get(0),
+        )?)
     }
 
     /// The number of the last of the first `jobs` chosen rows, if that leaves any out.

@@ -165,41 +165,22 @@ fn the_line_ends_in_a_cell_change_no_id_or_request() {
 }
 
 #[test]
-fn what_was_probably_not_meant_gets_a_warning() {
-    for (text, template, said) in [
-        ("/a#6\n/b#7", None, "f:1 (and 1 more line): all after `#`"),
-        ("/users/{id}", None, "`{id}` is sent as it stands"),
-        (
-            r#"{"url":"/a","headers":{"K":"${KEY}"}}"#,
-            None,
-            "`${KEY}` is sent as it stands",
-        ),
-        (
-            "id,n\na,1\nTotal:,1",
-            Some("/{id}"),
-            "f:3: the last row looks like a total",
-        ),
-        (
-            "id,n\na,1.5\nb,2\n,3.5",
-            Some("/{n}"),
-            "f:4: the last row looks like a total",
-        ),
-        (
-            "id,n\na,1\nid,n",
-            Some("/{id}"),
-            "f:3: this row repeats the header",
-        ),
-        ("id,n\n1,#{x}\n2,2\n3,2", Some("/{id}/{n}"), ""),
+fn what_is_under_a_table_is_refused_and_a_repeated_header_is_skipped() {
+    let read = |text: &str| staged(text.as_bytes(), Some(recipe("/{n}")), Layout::default());
+    for (text, said) in [
+        ("id,n\na,1\nTotal:,1", "f:3: it looks like a total"),
+        ("id,n\na,1.5\nb,2\n,3.5", "f:4: it looks like a total"),
     ] {
-        let warnings = staged(text.as_bytes(), template.map(recipe), Layout::default())
-            .unwrap()
-            .warnings
-            .concat();
-        assert!(
-            warnings.contains(said) && warnings.is_empty() == said.is_empty(),
-            "{text}: {warnings}"
-        );
+        assert!(read(text).err().unwrap().contains(said), "{text}");
     }
+    assert!(
+        read("id,n\na,1\nid,n")
+            .unwrap()
+            .warning
+            .unwrap()
+            .starts_with("f:3: skipping 1 row")
+    );
+    assert_eq!(read("id,n\n1,#{x}\n2,2\n3,2").unwrap().count, 3);
 }
 
 #[test]

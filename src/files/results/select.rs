@@ -12,7 +12,7 @@ use tracing::warn;
 
 use crate::engine::sink::Sink;
 use crate::model::json;
-use crate::model::pointer::Pointer;
+use crate::model::pointer::{Outline, Pointer};
 use crate::model::record::{Ending, Record};
 use crate::model::text::{count, printable};
 
@@ -40,13 +40,13 @@ impl FromStr for Field {
 
 impl Field {
     /// With a `*`, an array of all that it finds.
-    fn find(&self, body: &str) -> Option<String> {
-        if !self.pointer.finds_many() {
-            return Some(self.pointer.first(body)?.get().into());
+    fn find(&self, outline: &mut Outline) -> Option<String> {
+        let (body, pointer) = outline.narrow(&self.pointer);
+        if !pointer.finds_many() {
+            return Some(pointer.first(body)?.get().into());
         }
         let mut found = Vec::new();
-        self.pointer
-            .each(body, |value| found.push(value.get().to_owned()));
+        pointer.each(body, |value| found.push(value.get().to_owned()));
         (!found.is_empty()).then(|| format!("[{}]", found.join(",")))
     }
 }
@@ -104,10 +104,11 @@ impl Selection {
 
     /// Each field's JSON, if `subject` has it.
     pub fn values(&self, subject: &str, record: &Record) -> Vec<Option<String>> {
+        let mut outline = Outline::of(subject);
         let values: Vec<_> = self
             .fields
             .iter()
-            .map(|field| field.find(subject))
+            .map(|field| field.find(&mut outline))
             .collect();
         if record.outcome == Ending::Done {
             for (hits, value) in self.hits.lock().iter_mut().zip(&values) {

@@ -54,6 +54,19 @@ impl Unmatched<'_> {
         })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.is_empty
+    }
+
+    /// Keeps the job with its request and id from being taken for an earlier row that makes the same request.
+    pub fn reserve(&self, entry: &Entry) -> Result<()> {
+        let mut reserve = self.db.prepare_cached(
+            "UPDATE unmatched INDEXED BY by_id SET is_named = 2 WHERE request = ?1 AND id = ?2",
+        )?;
+        reserve.execute(params![entry.request, entry.id])?;
+        Ok(())
+    }
+
     /// The job with the same request and id, or else the next with the same request. Two jobs that both
     /// have ids of their own are never taken for each other.
     pub fn take_match(&self, entry: &Entry) -> Result<Option<i64>> {

@@ -74,10 +74,10 @@ impl StateFile {
     }
 
     /// `entries` are not read if they are as they were. Nothing changes unless `approve` passes.
-    pub fn load(
+    pub fn load<E: Iterator<Item = Result<Entry>>>(
         &self,
         load: Load,
-        entries: impl Iterator<Item = Result<Entry>>,
+        entries: impl Fn() -> E,
         approve: impl FnOnce(Outlook) -> Result<()>,
     ) -> Result<()> {
         self.with(|db| {
@@ -191,13 +191,19 @@ fn keep_done(db: &Connection, Edit { old, new }: &Edit) -> Result<()> {
     )
 }
 
-fn merge(db: &Connection, entries: impl Iterator<Item = Result<Entry>>) -> Result<()> {
+fn merge<E: Iterator<Item = Result<Entry>>>(
+    db: &Connection,
+    entries: impl Fn() -> E,
+) -> Result<()> {
     db.execute_batch("UPDATE jobs SET listed = 0; DELETE FROM skipped")?;
     let unmatched = Unmatched::of(db)?;
+    if !unmatched.is_empty() {
+        entries().try_for_each(|entry| unmatched.reserve(&entry?))?;
+    }
     let mut insert =
         db.prepare("INSERT INTO jobs (id, request, body, stamp) VALUES (?1, ?2, ?3, ?4)")?;
     let mut skip = db.prepare("INSERT INTO skipped VALUES (?1, ?2, ?3, ?4)")?;
-    for entry in entries {
+    for entry in entries() {
         let entry = entry?;
         let known = unmatched.take_match(&entry)?;
         let shown = (entry.part == Part::Skipped).then_some(&entry.body);

@@ -211,7 +211,7 @@ fn acknowledge(db: &mut Connection, cursors: &mut Cursors, batch: &[Row], now: T
                     .execute(params![seq, stamp])?
             }
             Fate::Returned { after } => give_back.execute(params![seq, stamp, due(*after)])?,
-            Fate::Repeated => unreachable!("a state file has no twins"),
+            Fate::Replaced(_) => unreachable!("a state file has each job once"),
         };
     }
     drop((end, give_back, wake));

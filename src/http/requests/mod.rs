@@ -398,6 +398,7 @@ impl Handler for Http {
                 .then(|| job.request()),
             write,
             key: None,
+            parts: None,
             url: Some(secrets.scrub(secrets.hidden_in_query(&job.url))),
             id: job.id(),
             cost,

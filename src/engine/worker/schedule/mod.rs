@@ -154,7 +154,7 @@ impl Scheduler {
         let departure = self.departures.waiting.pop_front()?;
         if let Departure::Returned { job, .. }
         | Departure::Cancelled(job)
-        | Departure::Repeated(job) = &departure
+        | Departure::Replaced(job) = &departure
         {
             self.claims.give_up(job.number);
         }
@@ -209,6 +209,7 @@ impl Scheduler {
                 },
                 _ if self.cancellations.covers(&job) => Departure::Cancelled(job),
                 Some(error) => Departure::Ended(Ended::unsent(job, error)),
+                None if job.parts.is_some() => Departure::Replaced(job),
                 None => match writes::known_refusal(&job) {
                     Some(refusal) => writes::refused(job, &refusal),
                     None => {

@@ -195,7 +195,7 @@ pub(super) fn refused(mut job: Arc<Held>, refusal: &Refusal) -> Departure {
             output.warning = is_done.then_some(TWIN_DONE);
             (!is_done).then(|| TWIN_ENDED.into())
         }
-        Refusal::Repeat { .. } => return Departure::Repeated(job),
+        Refusal::Repeat { .. } => return Departure::Replaced(job),
         Refusal::InDoubt | Refusal::Held(_) => {
             stamp.in_doubt = false;
             stamp.history.has_lost_reply = true;

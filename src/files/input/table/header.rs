@@ -1,7 +1,9 @@
 //! Finds a table's header. It is the first row with content, unless that is plainly a title.
 
-use super::records::{NO_SEPARATOR, Record, Records};
-use crate::files::input::columns::same_name;
+use std::collections::HashSet;
+
+use super::records::{MOST_COLUMNS, NO_SEPARATOR, Record, Records};
+use crate::files::input::columns::folded;
 use crate::files::input::lines::after_lines;
 use crate::files::input::problem::Problem;
 
@@ -43,13 +45,16 @@ impl Reading {
     }
 
     fn names(&self, wanted: &[&str]) -> usize {
-        let has = |name: &&&str| {
-            self.header
-                .cells
-                .iter()
-                .any(|cell| same_name(cell.trim(), name))
-        };
-        wanted.iter().filter(has).count()
+        let names: HashSet<_> = self
+            .header
+            .cells
+            .iter()
+            .map(|cell| folded(cell.trim()))
+            .collect();
+        wanted
+            .iter()
+            .filter(|name| names.contains(&folded(name)))
+            .count()
     }
 
     /// Whether most rows below are as wide as it is.
@@ -152,6 +157,22 @@ pub fn find(head: &[u8], layout: Layout, wanted: &[&str]) -> Result<Option<Readi
         ] => (Some(*separator), 2),
         _ => (None, 1),
     };
+    let first = after_lines(head, layout.header_line.unwrap_or(start) - 1)
+        .split(|byte| matches!(byte, b'\r' | b'\n'))
+        .next()
+        .unwrap_or_default();
+    if SEPARATORS
+        .iter()
+        .any(|separator| first.split(|byte| byte == separator).count() > MOST_COLUMNS)
+        && layout.separator != Some(NO_SEPARATOR)
+    {
+        return Err(Problem {
+            line: layout.header_line.unwrap_or(start),
+            cause: format!(
+                "it has more than {MOST_COLUMNS} cells; leave out the columns that are not sent"
+            ),
+        });
+    }
     let row_at = |line: u64| Row::at(head, line, layout.separator.or(declared), wanted);
     if let Some(line) = layout.header_line {
         return row_at(line).ok_or(no_row(line))?.into_header().map(Some);

@@ -2,10 +2,12 @@
 
 mod header;
 mod records;
+mod spoilt;
 mod totals;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::Read;
+use std::ops::RangeInclusive;
 
 use rust_xlsxwriter::column_number_to_name;
 use serde_json::{Map, Value};
@@ -14,11 +16,12 @@ pub use self::header::Layout;
 use self::header::{Reading, separator_name};
 use self::records::Records;
 pub use self::records::{MOST_COLUMNS, NO_SEPARATOR, Record};
+pub use self::totals::MOST_NOTES;
 use self::totals::Totals;
-use super::columns::{find_column, named_twice, same_name};
+use super::columns::{find_column, folded, named_twice, same_name};
 use super::lines::after_lines;
 use super::problem::Problem;
-use super::warnings::{Doubt, Warnings};
+
 use crate::model::cell::{Kind, Kinds};
 use crate::model::formula;
 use crate::model::text::excerpt;
@@ -33,7 +36,11 @@ pub type Stream<'a> = Box<dyn Iterator<Item = Result<Record, Problem>> + 'a>;
 
 impl Use<'_> {
     pub fn has(&self, column: &str) -> bool {
-        self.sends_all || self.named.iter().any(|name| same_name(name, column))
+        self.sends_all || self.names(column)
+    }
+
+    pub fn names(&self, column: &str) -> bool {
+        self.named.iter().any(|name| same_name(name, column))
     }
 }
 
@@ -50,6 +57,12 @@ pub struct Table<'a> {
     is_padded: bool,
     /// We wrote it, so its cells are guarded against being taken for formulas.
     is_ours: bool,
+    /// Nothing but its place says that the header is one.
+    may_be_a_row: bool,
+    /// From 0.
+    pub hidden_columns: Vec<RangeInclusive<usize>>,
+    /// The lines that repeat the header, and are skipped: the first, and how many.
+    pub repeats: Option<(u64, u64)>,
     totals: Totals,
 }
 
@@ -62,8 +75,13 @@ pub struct Row {
     pub line: u64,
     pub cells: Result<Map<String, Value>, String>,
     pub kinds: Kinds,
+    pub is_hidden: bool,
     /// The columns whose cells must not be sent, and why.
     pub flaws: Vec<(String, String)>,
+    /// The hidden columns that it has a value in.
+    pub hidden: Vec<String>,
+    /// Why it may be no row at all.
+    pub shortfall: Option<String>,
 }
 
 impl<'a> Table<'a> {
@@ -86,7 +104,7 @@ impl<'a> Table<'a> {
             header.line,
         );
         records.next().transpose()?;
-        Table::under(header, Box::new(records), Some(separator), columns).map(Some)
+        Table::under(header, Box::new(records), Some(separator), layout, columns).map(Some)
     }
 
     /// `records` are the rows of a workbook's sheet that have content. `None` if there is none.
@@ -108,6 +126,7 @@ impl<'a> Table<'a> {
             header,
             Box::new(below.map(Ok).chain(records)),
             None,
+            layout,
             columns,
         )
         .map(Some)
@@ -117,6 +136,7 @@ impl<'a> Table<'a> {
         header: Record,
         records: Stream<'a>,
         separator: Option<u8>,
+        layout: Layout,
         columns: &Use,
     ) -> Result<Self, Problem> {
         let line = header.line;
@@ -137,6 +157,9 @@ impl<'a> Table<'a> {
             keys: keys(&names),
             is_padded: separator.is_some() && !is_ours && names != header.cells,
             is_ours,
+            may_be_a_row: layout.header_line.is_none() && columns.named.is_empty(),
+            hidden_columns: Vec::new(),
+            repeats: None,
             totals: Totals::default(),
             names,
         })
@@ -144,6 +167,14 @@ impl<'a> Table<'a> {
 
     fn is_workbook(&self) -> bool {
         self.separator.is_none()
+    }
+
+    pub fn has_decimal_commas(&self) -> bool {
+        self.separator == Some(b';')
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.names
     }
 
     /// Which line and separator were used.
@@ -172,7 +203,7 @@ impl<'a> Table<'a> {
             .collect()
     }
 
-    pub fn next_row(&mut self, warnings: &mut Warnings) -> Result<Option<Row>, Problem> {
+    pub fn next_row(&mut self) -> Result<Option<Row>, Problem> {
         while let Some(mut record) = self.records.next().transpose()? {
             if self.is_workbook() {
                 self.fit(&mut record);
@@ -183,16 +214,41 @@ impl<'a> Table<'a> {
                 .iter()
                 .map(|cell| cell.trim_start_matches('\u{feff}').trim());
             if cells.eq(&self.names) {
-                warnings.note(Doubt::RepeatedHeader, record.line, "");
+                self.repeats.get_or_insert((record.line, 0)).1 += 1;
             } else if record.filled() > 0 {
+                self.check_header(&record)?;
                 self.totals.add(&record);
-                return Ok(Some(self.row(record, warnings)));
+                return Ok(Some(self.row(record)));
             }
         }
-        if let Some(line) = self.totals.line() {
-            warnings.note(Doubt::Totals, line, "");
-        }
         Ok(None)
+    }
+
+    fn check_header(&mut self, first: &Record) -> Result<(), Problem> {
+        let is_checked = !std::mem::take(&mut self.may_be_a_row);
+        let Some(value) = spoilt::value_in(&self.names, first).filter(|_| !is_checked) else {
+            return Ok(());
+        };
+        let (value, line) = (excerpt(value, 60), self.line);
+        Err(Problem {
+            line,
+            cause: format!(
+                "`{value}` looks like a value and not a column's name; add a header above it, or if this is one, give --header-line {line}"
+            ),
+        })
+    }
+
+    /// For when every row has been read: the lines that seem to be none of them, and why.
+    pub fn footer(&self) -> impl Iterator<Item = (u64, &'static str)> {
+        let total = self
+            .totals
+            .total()
+            .map(|line| (line, "it looks like a total; remove it"));
+        total.into_iter().chain(
+            self.totals
+                .notes()
+                .map(|line| (line, "it looks like a note under the table; remove it")),
+        )
     }
 
     /// A sheet leaves out the empty cells at the end of each row, its header's too.
@@ -204,7 +260,7 @@ impl<'a> Table<'a> {
         record.cells.resize(self.names.len(), String::new());
     }
 
-    fn row(&self, mut record: Record, warnings: &mut Warnings) -> Row {
+    fn row(&self, mut record: Record) -> Row {
         let mut kinds = Kinds::new();
         let mut flaws = Vec::new();
         for (key, kind) in self.keys.iter().zip(std::mem::take(&mut record.kinds)) {
@@ -214,12 +270,58 @@ impl<'a> Table<'a> {
                 Err(flaw) => flaws.push((key.name.clone(), flaw)),
             }
         }
+        let mut hidden = Vec::new();
+        for (place, (key, cell)) in self.keys.iter().zip(&record.cells).enumerate() {
+            flaws.extend(self.flaw(cell).map(|flaw| (key.name.clone(), flaw)));
+            if !cell.is_empty()
+                && self
+                    .hidden_columns
+                    .iter()
+                    .any(|columns| columns.contains(&place))
+            {
+                hidden.push(key.name.clone());
+            }
+        }
+        // Most likely a total or a note under the table, which must not become a request.
+        let missing = self
+            .names
+            .iter()
+            .skip(record.cells.len())
+            .find(|name| !name.is_empty());
+        let shortfall = missing.map(|name| {
+            format!(
+                "it ends before the column `{}`; remove it if it is not a row, or {}",
+                excerpt(name, 80),
+                self.elsewhere()
+            )
+        });
         Row {
             line: record.line,
-            cells: self.object(record, warnings),
+            is_hidden: record.is_hidden,
+            cells: self.object(record.cells),
             kinds,
             flaws,
+            hidden,
+            shortfall,
         }
+    }
+
+    fn flaw(&self, cell: &str) -> Option<String> {
+        let is_guarded = !self.is_workbook() && !self.is_ours && formula::unguarded(cell).is_some();
+        let guarded = || {
+            format!(
+                "has `{}`, whose apostrophe only keeps a spreadsheet from running it; remove it, or keep our columns outcome, status and error",
+                excerpt(cell, 40)
+            )
+        };
+        is_guarded.then(guarded).or_else(|| spoilt::flaw(cell))
+    }
+
+    fn elsewhere(&self) -> String {
+        format!(
+            "if line {} is not the header, give --header-line",
+            self.line
+        )
     }
 
     /// For a workbook, puts before `cause` the cell of the column that it names first.
@@ -236,36 +338,18 @@ impl<'a> Table<'a> {
         }
     }
 
-    fn object(
-        &self,
-        Record { cells, line, .. }: Record,
-        warnings: &mut Warnings,
-    ) -> Result<Map<String, Value>, String> {
+    fn object(&self, mut cells: Vec<String>) -> Result<Map<String, Value>, String> {
         let is_filled = |cell: &String| !cell.trim().is_empty();
-        let elsewhere = format_args!(
-            "if line {} is not the header, give --header-line",
-            self.line
-        );
         if cells.iter().skip(self.names.len()).any(is_filled) {
             let separator = separator_name(self.separator.unwrap_or(NO_SEPARATOR));
+            let elsewhere = self.elsewhere();
             return Err(format!(
                 "it has {} fields and the header {}; quote a value that holds {separator}, or {elsewhere}",
                 cells.len(),
                 self.names.len()
             ));
         }
-        // Most likely a total or a note under the table, which must not become a request.
-        if let Some(missing) = self
-            .names
-            .iter()
-            .skip(cells.len())
-            .find(|name| !name.is_empty())
-        {
-            return Err(format!(
-                "it ends before the column `{}`; remove it if it is not a row, or {elsewhere}",
-                excerpt(missing, 80)
-            ));
-        }
+        cells.resize(self.names.len(), String::new());
         let mut row = Map::new();
         for (key, cell) in self.keys.iter().zip(cells) {
             if self.is_padded && cell.starts_with(' ') && cell.trim_start().starts_with('"') {
@@ -274,11 +358,7 @@ impl<'a> Table<'a> {
                         .into(),
                 );
             }
-            let value = self.value(
-                if self.is_padded { cell.trim() } else { &cell },
-                line,
-                warnings,
-            );
+            let value = self.value(if self.is_padded { cell.trim() } else { &cell });
             if !(key.is_invented && value.is_empty()) {
                 row.insert(key.name.clone(), value.into());
             }
@@ -287,20 +367,12 @@ impl<'a> Table<'a> {
     }
 
     /// What a cell stands for.
-    fn value<'c>(&self, cell: &'c str, line: u64, warnings: &mut Warnings) -> &'c str {
-        match (formula::unguarded(cell), formula::unwrapped(cell)) {
+    fn value<'c>(&self, cell: &'c str) -> &'c str {
+        match formula::unguarded(cell) {
             // Text in a workbook is never taken for a formula, so nobody disguises it.
             _ if self.is_workbook() => cell,
-            (Some(value), _) if self.is_ours => value,
-            (Some(_), _) => {
-                warnings.note(Doubt::Guarded, line, cell);
-                cell
-            }
-            (None, Some(value)) => {
-                warnings.note(Doubt::Wrapped, line, cell);
-                value
-            }
-            (None, None) => cell,
+            Some(value) if self.is_ours => value,
+            _ => formula::unwrapped(cell).unwrap_or(cell),
         }
     }
 }
@@ -317,8 +389,16 @@ fn is_ours(header: &[String]) -> bool {
 }
 
 fn check_names(names: &[String], columns: &Use) -> Result<(), String> {
+    let mut alike: HashMap<_, Vec<&str>> = HashMap::new();
+    for name in names {
+        alike.entry(folded(name)).or_default().push(name);
+    }
     for wanted in &columns.named {
-        find_column(names.iter().map(String::as_str), wanted).map_err(|cause| {
+        find_column(
+            alike.get(&folded(wanted)).into_iter().flatten().copied(),
+            wanted,
+        )
+        .map_err(|cause| {
             let is_variable = wanted
                 .bytes()
                 .all(|byte| byte.is_ascii_uppercase() || byte == b'_');

@@ -20,6 +20,7 @@ pub struct Record {
     pub line: u64,
     pub last_line: u64,
     pub cells: Vec<String>,
+    pub is_hidden: bool,
     /// For a workbook, one for each cell: what it held, or why it must not be sent.
     pub kinds: Vec<Result<Kind, String>>,
 }
@@ -114,6 +115,7 @@ impl<R: Read> Records<R> {
             line,
             last_line: line + line_ends(typed.as_bytes()),
             cells,
+            is_hidden: false,
             kinds: Vec::new(),
         }))
     }

@@ -1,8 +1,10 @@
 //! `--body-template`: JSON whose strings hold `{column}`. A cell is only ever a value.
 
+use std::cell::RefCell;
+
 use serde_json::value::RawValue;
 
-use super::text::{Piece, Text};
+use super::text::{Piece, Text, placeholders};
 use crate::files::input::columns::Cells;
 use crate::files::input::lines::{LONGEST, TOO_LONG};
 use crate::model::job::describe;
@@ -12,7 +14,11 @@ use crate::model::text::excerpt;
 const LONG_TEXT: &str = "keep the text in a file, and write {file:prompt.txt}";
 
 #[derive(Clone, Debug)]
-pub struct BodyTemplate(Node);
+pub struct BodyTemplate {
+    root: Node,
+    /// Each `{name}` and `${NAME}` in the files that it includes, with the file's path.
+    pub unfilled: Vec<(String, String)>,
+}
 
 #[derive(Clone, Debug)]
 enum Node {
@@ -56,11 +62,24 @@ impl BodyTemplate {
         let hint = r#"a placeholder goes inside quotes, as in {"n": "{n:number}"}"#;
         let raw: &RawValue = serde_json::from_str(text)
             .map_err(|error| format!("not valid JSON: {error}; {hint}"))?;
-        Node::parse(raw.get(), 0, read).map(BodyTemplate)
+        let unfilled = RefCell::new(Vec::new());
+        let room = std::cell::Cell::new(LONGEST);
+        let include = |path: &str| {
+            let text = read(path)?;
+            room.set(room.get().checked_sub(text.len()).ok_or(TOO_LONG)?);
+            unfilled
+                .borrow_mut()
+                .extend(placeholders(&text).map(|found| (found.into(), path.into())));
+            Ok(text)
+        };
+        Ok(BodyTemplate {
+            root: Node::parse(raw.get(), 0, &include)?,
+            unfilled: unfilled.into_inner(),
+        })
     }
 
     pub fn columns(&self) -> Vec<&str> {
-        self.0
+        self.root
             .leaves()
             .into_iter()
             .flat_map(|leaf| match leaf {
@@ -72,16 +91,23 @@ impl BodyTemplate {
     }
 
     pub fn braced(&self) -> Vec<&str> {
-        let texts = self.0.leaves().into_iter().filter_map(|leaf| match leaf {
-            Node::Text(text) => Some(text),
-            _ => None,
-        });
+        let texts = self
+            .root
+            .leaves()
+            .into_iter()
+            .filter_map(|leaf| match leaf {
+                Node::Text(text) => Some(text),
+                _ => None,
+            });
         texts.flat_map(Text::braced).collect()
     }
 
     pub fn fill(&self, cells: &Cells) -> Result<Box<RawValue>, String> {
         let mut room = LONGEST;
-        let body = self.0.fill(cells, &mut room)?.filter(|body| body != "null");
+        let body = self
+            .root
+            .fill(cells, &mut room)?
+            .filter(|body| body != "null");
         RawValue::from_string(body.ok_or("its body would be empty; fill it in")?)
             .map_err(|error| describe(&error))
     }
@@ -233,7 +259,10 @@ impl Cell {
                 .unwrap_or_default(),
             _ => cells.text(&self.column)?,
         };
-        let value = text.trim();
+        let pointed = (matches!(self.kind, Kind::Number) && cells.has_decimal_commas)
+            .then(|| with_point(text.trim()))
+            .flatten();
+        let value = pointed.as_deref().unwrap_or(text.trim());
         let is_json = || serde_json::from_str::<&RawValue>(value).is_ok();
         let wanted = match self.kind {
             Kind::Text if !text.is_empty() => return Ok(Some(json::string(&text))),
@@ -261,6 +290,15 @@ impl Cell {
             )),
         }
     }
+}
+
+/// `1.200,50` as `1200.50`. `1,200` could be either, and stays as it is.
+fn with_point(number: &str) -> Option<String> {
+    let (whole, fraction) = number.split_once(',')?;
+    let digits = whole.trim_start_matches('-');
+    let is_ambiguous = fraction.len() == 3 && digits.len() <= 3 && digits != "0";
+    let is_grouped = digits.split('.').skip(1).all(|group| group.len() == 3);
+    (!is_ambiguous && is_grouped).then(|| format!("{}.{fraction}", whole.replace('.', "")))
 }
 
 #[cfg(test)]

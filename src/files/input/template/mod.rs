@@ -5,5 +5,5 @@ mod text;
 mod url;
 
 pub use self::body::BodyTemplate;
-pub use self::text::{HeaderTemplate, unfilled};
+pub use self::text::{HeaderTemplate, placeholders};
 pub use self::url::UrlTemplate;

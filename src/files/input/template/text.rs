@@ -102,9 +102,9 @@ impl FromStr for HeaderTemplate {
     }
 }
 
-/// The first `{name}` or `${NAME}` in text that is sent as it stands.
-pub fn unfilled(text: &str) -> Option<&str> {
-    text.match_indices('{').find_map(|(start, _)| {
+/// Each `{name}` and `${NAME}` in text that is sent as it stands.
+pub fn placeholders(text: &str) -> impl Iterator<Item = &str> {
+    text.match_indices('{').filter_map(|(start, _)| {
         let inside = &text[start + 1..];
         let length =
             inside.find(|c: char| !c.is_alphanumeric() && !matches!(c, '_' | '-' | ' '))?;

@@ -6,6 +6,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::text::{Piece, Text};
 use crate::files::input::columns::Cells;
+use crate::model::allow::{Allowed, Doubt};
 use crate::model::json;
 
 /// All but RFC 3986's unreserved characters.
@@ -15,7 +16,11 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'_')
     .remove(b'~');
 
+/// Stands for a parameter that is left out. No filled URL has it.
+const LEFT_OUT: char = '\0';
+
 /// In `{+column}`, as in RFC 6570, the value is already a URL or a part of one.
+/// An empty `{column?}` leaves its parameter out of the query.
 #[derive(Clone, Debug)]
 pub struct UrlTemplate(Text);
 
@@ -38,7 +43,10 @@ impl FromStr for UrlTemplate {
 }
 
 fn column(placeholder: &str) -> &str {
-    placeholder.trim_start_matches('+').trim()
+    placeholder
+        .trim_start_matches('+')
+        .trim_end_matches('?')
+        .trim()
 }
 
 impl UrlTemplate {
@@ -46,32 +54,51 @@ impl UrlTemplate {
         self.0.columns().map(column)
     }
 
-    pub fn fill(&self, cells: &Cells) -> Result<String, String> {
+    pub fn fill(&self, cells: &Cells, allowed: &Allowed) -> Result<String, String> {
         let mut url = String::new();
+        let mut is_in_query = false;
         for piece in &self.0.0 {
             let placeholder = match piece {
                 Piece::Text(text) => {
                     url += text;
+                    is_in_query |= text.contains('?');
                     continue;
                 }
                 Piece::Column(placeholder) => placeholder,
             };
             let column = column(placeholder);
-            let value = json::scalar(&cells.get(column)?)
-                .ok_or_else(|| format!("`{column}` must be text or a number"))?;
-            // No escaping keeps these in a path from naming another resource: `/users/` is all users.
-            if !url.contains('?') && matches!(value.trim(), "" | "." | "..") {
-                return Err(format!(
-                    "`{column}` is empty or only dots, so the URL would name something else; fill it in"
-                ));
-            }
-            if placeholder.starts_with('+') {
-                url += value.trim();
-            } else {
-                url.extend(utf8_percent_encode(&value, ESCAPED));
-            }
+            let is_optional = is_in_query && placeholder.ends_with('?');
+            let value = match is_optional {
+                true if !cells.has(column) => String::new(),
+                true => cells.text(column)?,
+                false => json::scalar(&cells.get(column)?)
+                    .ok_or_else(|| format!("`{column}` must be text or a number"))?,
+            };
+            match value.trim() {
+      // No escaping keeps these in a path from naming another resource: `/users/` is all users.
+      "" | "." | ".." if !is_in_query => return Err(format!("`{column}` is empty or only dots, so the URL would name something else; fill it in")),
+      "" if is_optional => url.push(LEFT_OUT),
+      "" => allowed.check(Doubt::Cells, || format!("`{column}` is empty, and an empty filter can match everything; fill it in, or write {{{column}?}} to leave the parameter out"))?,
+      value if placeholder.starts_with('+') => { url.extend(value.split(LEFT_OUT)); is_in_query |= value.contains('?'); }
+      _ => url.extend(utf8_percent_encode(&value, ESCAPED)),
+    }
         }
-        Ok(url)
+        Ok(without_left_out(url))
+    }
+}
+
+fn without_left_out(url: String) -> String {
+    let Some((path, query)) = url.split_once('?').filter(|_| url.contains(LEFT_OUT)) else {
+        return url;
+    };
+    let kept: Vec<_> = query
+        .split('&')
+        .filter(|pair| !pair.contains(LEFT_OUT))
+        .collect();
+    if kept.is_empty() {
+        path.into()
+    } else {
+        format!("{path}?{}", kept.join("&"))
     }
 }
 
@@ -83,7 +110,9 @@ mod tests {
     use super::*;
 
     fn fill(template: &str, row: &str) -> Result<String, String> {
-        template.parse::<UrlTemplate>()?.fill(&Cells::of(row)?)
+        template
+            .parse::<UrlTemplate>()?
+            .fill(&Cells::of(row)?, &Allowed::default())
     }
 
     #[test]

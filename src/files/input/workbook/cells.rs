@@ -1,11 +1,12 @@
 //! A sheet's cells as text, a row at a time.
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
 
 use calamine::{Data, DataRef, ExcelDateTime, Reader, Sheets, Style};
 
+use super::survey::{Place, Survey};
 use crate::files::input::lines::{LONGEST, TOO_LONG};
 use crate::files::input::problem::Problem;
 use crate::files::input::table::{MOST_COLUMNS, Record, Stream};
@@ -15,9 +16,11 @@ use crate::model::text::excerpt;
 const UNCALCULATED: &str =
     "is a formula with no stored value; open the workbook in a spreadsheet, and save it";
 
-/// A row and a column, from 0.
-type Place = (u32, u32);
+const DIGIT: char = '\0';
+/// The day after 31 December 9999.
+const END_OF_DATES: f64 = 2_958_466.0;
 
+#[derive(Clone)]
 struct Cell {
     place: Place,
     text: String,
@@ -34,64 +37,71 @@ fn damaged(error: impl Display) -> Problem {
     Problem { line: 1, cause }
 }
 
-/// The formulas that have no value. Libraries write them so, and leave the sums to a spreadsheet.
-pub fn uncalculated(book: &mut Sheets<&File>, sheet: &str) -> Result<HashSet<Place>, Problem> {
-    let mut places = HashSet::new();
-    if let Sheets::Xlsx(book) = book {
-        let mut reader = book.worksheet_cells_reader(sheet).map_err(damaged)?;
-        while let Some(cell) = reader.next_cell_with_formula_metadata().map_err(damaged)? {
-            if cell.formula.is_some() && cell.value == DataRef::Empty {
-                places.insert(cell.pos);
-            }
-        }
-    }
-    Ok(places)
-}
-
 /// The rows that have content.
 pub fn records<'a>(
     book: &'a mut Sheets<&File>,
     sheet: &str,
-    uncalculated: HashSet<Place>,
+    survey: Survey,
 ) -> Result<Stream<'a>, Problem> {
+    let is_blank = |cell: &Cell| cell.text.is_empty() && cell.kind.is_ok();
+    let Survey {
+        empty_formulas,
+        zero_formulas,
+        ..
+    } = &survey;
+    let uncalculated = empty_formulas | zero_formulas;
     let marked = move |mut cell: Cell| {
         if uncalculated.contains(&cell.place) {
             cell.kind = Err(UNCALCULATED.into());
         }
         cell
     };
-    let is_blank = |cell: &Cell| cell.text.is_empty() && cell.kind.is_ok();
     let cells = cells(book, sheet)?.map(move |cell| cell.map(&marked));
     let mut cells = cells
         .filter(move |cell| !cell.as_ref().is_ok_and(is_blank))
         .peekable();
+    // By column, the merged cell that reaches down from above, and its last row.
+    let mut spanning: BTreeMap<u32, (Cell, u32)> = BTreeMap::new();
     let rows = std::iter::from_fn(move || {
         let row = cells.peek()?.as_ref().map_or(0, |cell| cell.place.0);
         let is_in_row =
             |cell: &Result<Cell, Problem>| cell.as_ref().map_or(true, |cell| cell.place.0 == row);
-        Some(record(
-            u64::from(row) + 1,
-            std::iter::from_fn(|| cells.next_if(is_in_row)),
-        ))
+        let own: Result<Vec<_>, _> = std::iter::from_fn(|| cells.next_if(is_in_row))
+            .take(MOST_COLUMNS + 1)
+            .collect();
+        Some(own.and_then(|mut cells| {
+            spanning.retain(|_, (_, last)| *last >= row);
+            let merged = cells.iter().filter_map(|cell| {
+                survey
+                    .merged
+                    .get(&cell.place)
+                    .map(|last| (cell.place.1, (cell.clone(), *last)))
+            });
+            let merged: Vec<_> = merged.collect();
+            if !spanning.is_empty() {
+                cells.retain(|cell| !spanning.contains_key(&cell.place.1));
+                cells.extend(spanning.values().map(|(cell, _)| cell.clone()));
+                cells.sort_by_key(|cell| cell.place.1);
+            }
+            spanning.extend(merged);
+            record(u64::from(row) + 1, cells, survey.hides(row))
+        }))
     });
     Ok(Box::new(rows.filter(|record| {
         !record.as_ref().is_ok_and(|record| record.filled() == 0)
     })))
 }
 
-fn record(
-    line: u64,
-    cells: impl Iterator<Item = Result<Cell, Problem>>,
-) -> Result<Record, Problem> {
+fn record(line: u64, cells: Vec<Cell>, is_hidden: bool) -> Result<Record, Problem> {
     let mut record = Record {
         line,
         last_line: line,
+        is_hidden,
         cells: Vec::new(),
         kinds: Vec::new(),
     };
     let mut bytes = 0;
-    for cell in cells {
-        let Cell { place, text, kind } = cell?;
+    for Cell { place, text, kind } in cells {
         let column = place.1 as usize;
         if !(record.cells.len()..MOST_COLUMNS).contains(&column) {
             return Err(Problem {
@@ -123,12 +133,16 @@ fn cells<'a>(book: &'a mut Sheets<&File>, sheet: &str) -> Result<Cells<'a>, Prob
             values
                 .into_iter()
                 .zip(left..)
-                .map(move |(value, column)| Ok(Cell::new((row, column), value, 0)))
+                .map(move |(value, column)| Ok(Cell::new((row, column), value, "")))
         };
         return Ok(Box::new(range.into_rows().zip(top..).flat_map(row)));
     };
     let mut reader = book.worksheet_cells_reader(sheet).map_err(damaged)?;
-    let widths: Vec<_> = reader.styles().iter().map(padded_width).collect();
+    let masks: Vec<_> = reader
+        .styles()
+        .iter()
+        .map(|style| mask(style).unwrap_or_default())
+        .collect();
     let next = move || {
         reader
             .next_cell_with_style_id()
@@ -139,7 +153,7 @@ fn cells<'a>(book: &'a mut Sheets<&File>, sheet: &str) -> Result<Cells<'a>, Prob
         Cell::new(
             cell.get_position(),
             cell.get_value().clone().into(),
-            widths.get(style).copied().unwrap_or(0),
+            masks.get(style).map_or("", String::as_str),
         )
     };
     Ok(Box::new(
@@ -147,26 +161,47 @@ fn cells<'a>(book: &'a mut Sheets<&File>, sheet: &str) -> Result<Cells<'a>, Prob
     ))
 }
 
-/// A format such as `00000` is how a postcode that was typed as a number keeps its zeros.
-fn padded_width(style: &Style) -> usize {
-    let code = style
-        .number_format
-        .as_ref()
-        .map_or("", |format| &format.format_code);
-    if code.len() <= DIGITS && code.bytes().all(|byte| byte == b'0') {
-        code.len()
-    } else {
-        0
+/// A format such as `00000\-0000` is how a postcode that was typed as a number keeps its zeros.
+/// In its mask a NUL stands for each digit.
+fn mask(style: &Style) -> Option<String> {
+    let mut code = style.number_format.as_ref()?.format_code.chars();
+    let mut mask = String::new();
+    while let Some(next) = code.next() {
+        match next {
+            '0' => mask.push(DIGIT),
+            '\\' => mask.push(code.next()?),
+            '"' => mask.extend(code.by_ref().take_while(|c| *c != '"')),
+            '-' | ' ' | '(' | ')' | '+' | '/' => mask.push(next),
+            _ => return None,
+        }
     }
+    (2..=DIGITS)
+        .contains(&mask.matches(DIGIT).count())
+        .then_some(mask)
+}
+
+/// Digits that are too many for the mask go in its first place, as in a spreadsheet.
+fn masked(digits: &str, mask: &str) -> String {
+    let width = mask.matches(DIGIT).count();
+    let digits = format!("{digits:0>width$}");
+    let (first, rest) = digits.split_at(digits.len() + 1 - width);
+    let places = [first].into_iter().chain(rest.split_inclusive(|_| true));
+    mask.split(DIGIT)
+        .zip(places.chain([""]))
+        .flat_map(|(text, digit)| [text, digit])
+        .collect()
 }
 
 impl Cell {
-    fn new(place: Place, value: Data, width: usize) -> Cell {
+    fn new(place: Place, value: Data, mask: &str) -> Cell {
         let (text, kind) = match value {
             Data::Empty => (String::new(), Ok(Kind::Text)),
-            Data::String(text) | Data::DurationIso(text) => (text, Ok(Kind::Text)),
-            Data::Int(number) => number_cell(number as f64, width),
-            Data::Float(number) => number_cell(number, width),
+            Data::String(text) => (text, Ok(Kind::Text)),
+            Data::DurationIso(text) => {
+                time_of_day(&text).map_or((text, Ok(Kind::Text)), |time| (time, Ok(Kind::Date)))
+            }
+            Data::Int(number) => number_cell(number as f64, mask),
+            Data::Float(number) => number_cell(number, mask),
             Data::Bool(truth) => (truth.to_string().to_uppercase(), Ok(Kind::Bool)),
             Data::DateTime(time) if time.is_duration() => {
                 (duration_text(time.as_f64()), Ok(Kind::Text))
@@ -174,6 +209,10 @@ impl Cell {
             Data::DateTime(time) if time.as_f64() < 0.0 => (
                 cell::number_text(time.as_f64()),
                 Err("is a date before the workbook's first; write it as text".into()),
+            ),
+            Data::DateTime(time) if time.as_f64() >= END_OF_DATES => (
+                cell::number_text(time.as_f64()),
+                Err("is a number in a date's format, and no date; give it another format".into()),
             ),
             Data::DateTime(time) => (date_text(time), Ok(Kind::Date)),
             Data::DateTimeIso(text) => (text.trim_end_matches("T00:00:00").into(), Ok(Kind::Date)),
@@ -189,7 +228,7 @@ impl Cell {
     }
 }
 
-fn number_cell(number: f64, width: usize) -> (String, Result<Kind, String>) {
+fn number_cell(number: f64, mask: &str) -> (String, Result<Kind, String>) {
     let text = cell::number_text(number);
     if cell::is_too_long(number) {
         return (
@@ -199,8 +238,11 @@ fn number_cell(number: f64, width: usize) -> (String, Result<Kind, String>) {
             )),
         );
     }
-    if text.len() < width && text.bytes().all(|byte| byte.is_ascii_digit()) {
-        return (format!("{text:0>width$}"), Ok(Kind::Text));
+    if !mask.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()) {
+        let shown = masked(&text, mask);
+        if shown != text {
+            return (shown, Ok(Kind::Text));
+        }
     }
     (text, Ok(Kind::Number))
 }
@@ -219,6 +261,18 @@ fn date_text(time: ExcelDateTime) -> String {
         "00:00:00" => date,
         _ => format!("{date}T{clock}"),
     }
+}
+
+/// `.ods` keeps 15:30 as `PT15H30M00S`.
+fn time_of_day(duration: &str) -> Option<String> {
+    let parts: Vec<_> = duration
+        .strip_prefix("PT")?
+        .split_terminator(['H', 'M', 'S'])
+        .collect();
+    let [hours, minutes, seconds] = parts[..] else {
+        return None;
+    };
+    (hours.parse::<u8>().ok()? < 24).then(|| format!("{hours:0>2}:{minutes:0>2}:{seconds:0>2}"))
 }
 
 fn duration_text(days: f64) -> String {

@@ -1,6 +1,7 @@
 //! A workbook as a source of rows: opening it within limits, and choosing its sheet.
 
 mod cells;
+mod survey;
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -11,6 +12,7 @@ use calamine::{
 };
 use zip::ZipArchive;
 
+use self::survey::Surveys;
 use super::columns::find_column;
 use super::problem::Problem;
 use super::table::{Layout, Table, Use};
@@ -36,16 +38,21 @@ pub fn copy(reader: impl Read) -> Result<File> {
     Ok(file)
 }
 
-pub struct Workbook<'f>(Sheets<&'f File>);
+pub struct Workbook<'f> {
+    sheets: Sheets<&'f File>,
+    surveys: Surveys,
+}
 
 impl<'f> Workbook<'f> {
     pub fn open(mut file: &'f File) -> Result<Workbook<'f>> {
-        if let Ok(archive) = ZipArchive::new(file) {
-            check_parts(archive)?;
-        }
+        let surveys = ZipArchive::new(file)
+            .ok()
+            .map(read_parts)
+            .transpose()?
+            .unwrap_or_default();
         file.rewind()?;
         match calamine::open_workbook_auto_from_rs(file) {
-            Ok(sheets) => Ok(Workbook(sheets)),
+            Ok(sheets) => Ok(Workbook { sheets, surveys }),
             Err(_) if has_password(file) => {
                 bail!("it has a password\nhint: save a copy without one")
             }
@@ -60,7 +67,7 @@ impl<'f> Workbook<'f> {
         layout: Layout,
         columns: &Use,
     ) -> Result<Option<String>> {
-        let all = self.0.sheet_names();
+        let all = self.sheets.sheet_names();
         let listed = |names: &[String]| excerpt(&names.join(", "), 200);
         if let Some(name) = named {
             let missing = |_| {
@@ -75,11 +82,11 @@ impl<'f> Workbook<'f> {
         }
         let mut filled = Vec::new();
         let mut fitting = Vec::new();
-        for sheet in self.0.sheets_metadata().to_vec() {
+        for sheet in self.sheets.sheets_metadata().to_vec() {
             if sheet.typ != SheetType::WorkSheet || sheet.visible != SheetVisible::Visible {
                 continue;
             }
-            let records = cells::records(&mut self.0, &sheet.name, Default::default());
+            let records = cells::records(&mut self.sheets, &sheet.name, Default::default());
             match records.and_then(|records| Table::of_sheet(records, layout, columns)) {
                 Ok(None) => continue,
                 Ok(Some(_)) => fitting.push(sheet.name.clone()),
@@ -109,28 +116,51 @@ impl<'f> Workbook<'f> {
         layout: Layout,
         columns: &Use,
     ) -> Result<Option<Table<'_>>, Problem> {
-        let uncalculated = cells::uncalculated(&mut self.0, sheet)?;
-        Table::of_sheet(
-            cells::records(&mut self.0, sheet, uncalculated)?,
+        let mut survey = self.surveys.take(sheet);
+        if let Sheets::Xls(book) = &self.sheets {
+            let merged = book.merge_cells_by_sheet_name(sheet).unwrap_or_default();
+            survey
+                .merged
+                .extend(merged.iter().map(|block| (block.start, block.end.0)));
+        }
+        let hidden_columns = std::mem::take(&mut survey.hidden_columns);
+        let mut table = Table::of_sheet(
+            cells::records(&mut self.sheets, sheet, survey)?,
             layout,
             columns,
-        )
+        )?;
+        if let Some(table) = &mut table {
+            table.hidden_columns = hidden_columns;
+        }
+        Ok(table)
     }
 }
 
 /// Unzips every part, because a stated size can be false and only a part's end has its checksum.
-fn check_parts(mut archive: ZipArchive<&File>) -> Result<()> {
+fn read_parts(mut archive: ZipArchive<&File>) -> Result<Surveys> {
     let stated = (0..archive.len())
         .filter_map(|index| Some(u128::from(archive.by_index_raw(index).ok()?.size())));
     ensure!(stated.sum::<u128>() <= LARGEST.into(), TOO_LARGE);
     let mut room = LARGEST;
+    let mut surveys = Surveys::default();
     for index in 0..archive.len() {
-        let part = archive.by_index(index).map_err(io::Error::from);
-        let size = part.and_then(|part| io::copy(&mut part.take(room + 1), &mut io::sink()));
-        let size = size.map_err(|error| anyhow!("it is damaged: {error}\n{MEND}"))?;
-        room = room.checked_sub(size).context(TOO_LARGE)?;
+        let mut read = || {
+            let part = archive.by_index(index)?;
+            let path = String::from_utf8_lossy(part.name_raw()).into_owned();
+            let mut part = part.take(room + 1);
+            let surveyed = surveys.read(&path, &mut part);
+            io::copy(&mut part, &mut io::sink())?;
+            surveyed.map(|()| part.limit())
+        };
+        let left = read().map_err(|error| {
+            anyhow!(
+                "it is damaged: {}\n{MEND}",
+                excerpt(&error.to_string(), 200)
+            )
+        })?;
+        room = left.checked_sub(1).context(TOO_LARGE)?;
     }
-    Ok(())
+    Ok(surveys)
 }
 
 fn has_password(file: &File) -> bool {
