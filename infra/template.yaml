@@ -14,6 +14,7 @@ Metadata:
           - SecretArn
           - SecretVariable
           - SecretPrefix
+          - RefreshTokenPrefix
           - Flags
           - FlagLines
       - Label:
@@ -107,6 +108,13 @@ Parameters:
     AllowedPattern: ([\w/+=.@-]+)?
     ConstraintDescription: must be the start of secret names, such as crm/, and not an ARN or a wildcard
     Description: Tasks may read the secrets whose names start with this, as ${aws:NAME}. Empty for none.
+  RefreshTokenPrefix:
+    Type: String
+    Default: ""
+    AllowedPattern: ([\w/+=.@-]+)?
+    ConstraintDescription: must be the start of secret names, such as crm/, and not an ARN or a wildcard
+    Description: Tasks may read and write the secrets whose names start with this, for OAuth refresh tokens. Empty
+      for none.
   Flags:
     Type: String
     Default: ""
@@ -495,6 +503,11 @@ Conditions:
     Fn::Not:
       - Fn::Equals:
           - !Ref SecretPrefix
+          - ""
+  HasRefreshTokenPrefix:
+    Fn::Not:
+      - Fn::Equals:
+          - !Ref RefreshTokenPrefix
           - ""
   HasSaveKey:
     Fn::Not:
@@ -1298,6 +1311,21 @@ Resources:
       PolicyName: TaskSecretsGrant
       Roles:
         - !Ref TaskTaskRole
+  TaskRotationGrant:
+    Type: AWS::IAM::Policy
+    Condition: HasRefreshTokenPrefix
+    Properties:
+      PolicyDocument:
+        Statement:
+          - Action:
+              - secretsmanager:GetSecretValue
+              - secretsmanager:PutSecretValue
+            Effect: Allow
+            Resource: !Sub arn:${AWS::Partition}:secretsmanager:${AWS::Region}:${AWS::AccountId}:secret:${RefreshTokenPrefix}*
+        Version: "2012-10-17"
+      PolicyName: TaskRotationGrant
+      Roles:
+        - !Ref TaskTaskRole
   TaskKeyGrant:
     Type: AWS::IAM::Policy
     Condition: HasKmsKeyArn
@@ -1465,6 +1493,10 @@ Resources:
         - Fn::If:
             - UseResultsQueue
             - - !Ref TaskResultsGrant
+            - none
+        - Fn::If:
+            - HasRefreshTokenPrefix
+            - - !Ref TaskRotationGrant
             - none
         - Fn::If:
             - HasSaveKey
@@ -2604,6 +2636,14 @@ Resources:
               - Action: secretsmanager:GetSecretValue
                 Effect: Allow
                 Resource: !Sub arn:${AWS::Partition}:secretsmanager:${AWS::Region}:${AWS::AccountId}:secret:${SecretPrefix}*
+              - !Ref AWS::NoValue
+          - Fn::If:
+              - HasRefreshTokenPrefix
+              - Action:
+                  - secretsmanager:GetSecretValue
+                  - secretsmanager:PutSecretValue
+                Effect: Allow
+                Resource: !Sub arn:${AWS::Partition}:secretsmanager:${AWS::Region}:${AWS::AccountId}:secret:${RefreshTokenPrefix}*
               - !Ref AWS::NoValue
         Version: "2012-10-17"
   Consumer:

@@ -18,10 +18,12 @@ export interface Resources extends Queues, ServicePlace {
   readonly savePlace?: SavePlace;
   readonly encryptionKey?: kms.IKey;
   readonly secretPrefix?: string;
+  readonly refreshTokenPrefix?: string;
 }
 
 /** The ids of the task role's optional policies. */
-export type Grant = 'UrgentGrant' | 'ResultsGrant' | 'SaveGrant' | 'SecretsGrant' | 'KeyGrant';
+export type Grant =
+  'UrgentGrant' | 'ResultsGrant' | 'SaveGrant' | 'SecretsGrant' | 'RotationGrant' | 'KeyGrant';
 
 // A worker is given each queue's URL. Other commands find it by name.
 const OPEN_BY_URL = 'sqs:GetQueueAttributes';
@@ -33,6 +35,8 @@ const SEND = 'sqs:SendMessage';
 const READ_TAGS = 'sqs:ListQueueTags';
 const TAKE = ['sqs:ReceiveMessage', ...SETTLE];
 const EDIT_TABLE = ['dynamodb:BatchGetItem', 'dynamodb:UpdateItem'];
+const READ_SECRET = ['secretsmanager:GetSecretValue'];
+const ROTATE_SECRET = [...READ_SECRET, 'secretsmanager:PutSecretValue'];
 const RESIZE = ['ecs:DescribeServices', 'ecs:UpdateService'];
 const USE_KEY = ['kms:Decrypt', 'kms:GenerateDataKey'];
 
@@ -94,14 +98,20 @@ export function optionalWorkerStatements(resources: Resources): Record<Grant, ia
     UrgentGrant: allowOnQueues([OPEN_BY_URL, SEND, ...TAKE], resources.urgentQueue),
     ResultsGrant: allowOnQueues([OPEN_BY_URL, SEND], resources.resultsQueue),
     SaveGrant: saveStatements(resources, savedFilesArn, probeArn),
-    SecretsGrant: secretStatements(resources),
+    SecretsGrant: allowOnSecrets(READ_SECRET, resources.secretPrefix, resources),
+    RotationGrant: allowOnSecrets(ROTATE_SECRET, resources.refreshTokenPrefix, resources),
     KeyGrant: allowOnKey(USE_KEY, ['sqs', 's3'], resources),
   };
 }
 
 /** `drainer proxy`, with the fleet's limit and credentials. */
 export function proxyStatements(resources: Resources): iam.PolicyStatement[] {
-  return [...allowOnTable(EDIT_TABLE, resources), ...secretStatements(resources)];
+  return [
+    ...allowOnTable(EDIT_TABLE, resources),
+    ...allowOnSecrets(READ_SECRET, resources.secretPrefix, resources),
+    // While no task runs, only the proxy can refresh a token.
+    ...allowOnSecrets(ROTATE_SECRET, resources.refreshTokenPrefix, resources),
+  ];
 }
 
 /** An application that reads the results queue. */
@@ -151,15 +161,19 @@ function saveStatements(
   ];
 }
 
-function secretStatements({ secretPrefix, cluster }: Resources): iam.PolicyStatement[] {
-  if (!secretPrefix) return [];
+function allowOnSecrets(
+  actions: string[],
+  prefix: string | undefined,
+  { cluster }: Resources,
+): iam.PolicyStatement[] {
+  if (!prefix) return [];
   const secrets = Stack.of(cluster).formatArn({
     service: 'secretsmanager',
     resource: 'secret',
-    resourceName: `${secretPrefix}*`,
+    resourceName: `${prefix}*`,
     arnFormat: ArnFormat.COLON_RESOURCE_NAME,
   });
-  return [allow(['secretsmanager:GetSecretValue'], secrets)];
+  return [allow(actions, secrets)];
 }
 
 /** Only through those services, so that the holder can decrypt nothing else that is under the key. */

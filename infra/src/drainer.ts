@@ -76,6 +76,7 @@ export class Drainer extends Construct {
       savePlace: props.save && { key: props.save.key, bucket: props.save.bucket ?? bucket },
       encryptionKey: props.encryptionKey,
       secretPrefix: props.secretPrefix,
+      refreshTokenPrefix: props.refreshTokenPrefix,
       ...placeService(this, props),
     };
     this.queue = resources.queue;

@@ -47,6 +47,11 @@ export interface DrainerProps {
    * Region. With `crm/`, a setting may hold `${aws:crm/{tenant}#token}`.
    */
   readonly secretPrefix?: string;
+  /**
+   * Like `secretPrefix`, but tasks and holders of `proxyPolicy` may also write these secrets. It is for
+   * OAuth refresh tokens, since an API may replace one each time that it is used.
+   */
+  readonly refreshTokenPrefix?: string;
 
   /** Equal to `maxTasks` for a fixed fleet. @default 0 */
   readonly minTasks?: number;

@@ -51,9 +51,9 @@ function* settingProblems(props: DrainerProps): Generator<string> {
   if (isMisfit(proxyTo, String.raw`https?://\S+`)) yield 'proxyTo must start with https:// or http://';
 }
 
-function* grantProblems({ secretPrefix, save }: DrainerProps): Generator<string> {
-  if (isMisfit(secretPrefix, SECRET_PREFIX_PATTERN)) {
-    yield `secretPrefix ("${secretPrefix ?? ''}") ${SECRET_PREFIX_RULE}`;
+function* grantProblems({ secretPrefix, refreshTokenPrefix, save }: DrainerProps): Generator<string> {
+  for (const [name, prefix] of Object.entries({ secretPrefix, refreshTokenPrefix })) {
+    if (isMisfit(prefix, SECRET_PREFIX_PATTERN)) yield `${name} ("${prefix ?? ''}") ${SECRET_PREFIX_RULE}`;
   }
   if (save && isMisfit(save.key, SAVE_KEY_PATTERN)) yield `save.key ("${save.key}") ${SAVE_KEY_RULE}`;
 }

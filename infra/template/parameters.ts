@@ -59,6 +59,13 @@ const GROUPS = {
       allowedPattern: `(${SECRET_PREFIX_PATTERN})?`,
       constraintDescription: SECRET_PREFIX_RULE,
     },
+    RefreshTokenPrefix: {
+      description:
+        'Tasks may read and write the secrets whose names start with this, for OAuth refresh tokens. Empty for none.',
+      default: '',
+      allowedPattern: `(${SECRET_PREFIX_PATTERN})?`,
+      constraintDescription: SECRET_PREFIX_RULE,
+    },
     Flags: {
       description:
         'Further flags of drainer work, split at each space, such as: --quota 5000/d --timeout 30s',

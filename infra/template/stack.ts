@@ -59,6 +59,7 @@ export class TemplateStack extends Stack {
       proxyTo: p.ProxyTo.valueAsString,
       save: { key: p.SaveKey.valueAsString, bucket: this.saveBucket() },
       secretPrefix: p.SecretPrefix.valueAsString,
+      refreshTokenPrefix: p.RefreshTokenPrefix.valueAsString,
       encryptionKey: kms.Key.fromKeyArn(this, 'Key', p.KmsKeyArn.valueAsString),
       budget: p.Budget.valueAsString,
       serviceName: serviceName(p),
@@ -90,6 +91,11 @@ export class TemplateStack extends Stack {
     chooseEncryption(this.drainer, p, this.optional);
     chooseRetention(this.drainer, p);
     this.optional.keepIf(whenGiven(p.SecretPrefix), p.SecretPrefix, grantOf(this.drainer, 'SecretsGrant'));
+    this.optional.keepIf(
+      whenGiven(p.RefreshTokenPrefix),
+      p.RefreshTokenPrefix,
+      grantOf(this.drainer, 'RotationGrant'),
+    );
     this.optional.keepIf(whenGiven(p.SaveKey), p.SaveKey, grantOf(this.drainer, 'SaveGrant'));
     this.optional.keepIf(whenGiven(p.Budget), p.Budget);
     chooseExisting(this.drainer, p, this.substitutes);
@@ -155,7 +161,7 @@ export class TemplateStack extends Stack {
     const role = this.drainer.service.taskDefinition.obtainExecutionRole().node.defaultChild as iam.CfnRole;
     role.addPropertyOverride('Policies', orNothing(SecretArn, [policy]));
 
-    this.acknowledge(['W2509'], 'SecretArn, SecretVariable and SecretPrefix name secrets. They hold none.');
+    this.acknowledge(['W2509'], 'SecretArn, SecretVariable and the prefixes name secrets. They hold none.');
     const isUsual = equals(SecretVariable, SecretVariable.default as string);
     demand(this, 'SecretVariable needs SecretArn', isUsual, isGiven(SecretArn));
   }

@@ -18,6 +18,7 @@ locals {
     SecretArn            = var.secret_arn
     SecretVariable       = var.secret_variable
     SecretPrefix         = var.secret_prefix
+    RefreshTokenPrefix   = var.refresh_token_prefix
     FlagLines            = join("\n", var.flags)
     AppImage             = var.app_image
     AppUrl               = var.app_url

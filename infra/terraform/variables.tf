@@ -49,6 +49,12 @@ variable "secret_prefix" {
   default     = null
 }
 
+variable "refresh_token_prefix" {
+  description = "Tasks may read and write the secrets whose names start with this, for OAuth refresh tokens."
+  type        = string
+  default     = null
+}
+
 variable "flags" {
   description = "Further flags of drainer work, each as --name=value."
   type        = list(string)

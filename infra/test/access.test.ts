@@ -3,13 +3,13 @@ import { readFileSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
 import type { Resource } from '../template/json';
-import { KEY, REQUESTS, REQUIRED } from './support/options';
+import { KEY, REQUESTS, REQUIRED, ROTATION } from './support/options';
 import { ROOT } from './support/process';
 import { resolve } from './support/resolve';
 import { parseTemplate } from './support/template';
 
 // `fleet/` checks the policies against the binary's recorded calls. These need no run.
-const { Resources } = resolve(parseTemplate(), { ...REQUIRED, ...REQUESTS, KmsKeyArn: KEY });
+const { Resources } = resolve(parseTemplate(), { ...REQUIRED, ...REQUESTS, ...ROTATION, KmsKeyArn: KEY });
 
 interface Statement {
   readonly Action: string | string[];

@@ -343,6 +343,10 @@ test('props that cannot work are refused by name', () => {
       () => ({ secretPrefix }),
       /secretPrefix .* such as crm/,
     ]),
+    ...['', ...BAD_SECRET_PREFIXES].map((refreshTokenPrefix): [Props, RegExp] => [
+      () => ({ refreshTokenPrefix }),
+      /refreshTokenPrefix .* such as crm/,
+    ]),
     ...['', ...BAD_SAVE_KEYS].map((key): [Props, RegExp] => [
       () => ({ save: { key } }),
       /save.key .* must be like/,

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { referenceOf, rewrite, type Resource } from '../template/json';
-import { KEY, REQUESTS, REQUIRED } from './support/options';
+import { KEY, REQUESTS, REQUIRED, ROTATION } from './support/options';
 import type { Env } from './support/process';
 import { resolve } from './support/resolve';
 import { parseTemplate } from './support/template';
@@ -10,7 +10,7 @@ import { parseTemplate } from './support/template';
 // Old tasks run all through that wait.
 
 const template = parseTemplate();
-const ALL = { ...REQUESTS, KmsKeyArn: KEY };
+const ALL = { ...REQUESTS, ...ROTATION, KmsKeyArn: KEY };
 
 function taskPolicies(parameters: Env): Record<string, Resource> {
   const all = Object.entries(resolve(template, { ...REQUIRED, ...parameters }).Resources);
@@ -29,6 +29,7 @@ for (const [option, off] of Object.entries({
   ResultsQueue: 'false',
   SaveKey: '',
   SecretPrefix: '',
+  RefreshTokenPrefix: '',
   KmsKeyArn: '',
 })) {
   test(`old tasks keep their grants while a deploy turns ${option} off`, () => {

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { after, before, test } from 'node:test';
 import { ACCOUNT, Emulator, REGION } from './support/emulator';
-import { APP, OWN_CODE, REQUESTS, TENANT_HEADER } from './support/options';
+import { APP, OWN_CODE, REQUESTS, ROTATION, TENANT_HEADER } from './support/options';
 import { Policy } from './support/policy';
 import { Deployed, present } from './support/stack';
 
@@ -70,6 +70,33 @@ test('a task may read the secrets under SecretPrefix, in its own account and Reg
   const action = 'secretsmanager:GetSecretValue';
   assert.deepEqual(await taskMay(full, action, secrets), [true, false, false, false]);
   assert.deepEqual(await taskMay(plain, action, secrets), [false, false, false, false]);
+});
+
+test('a task or a proxy may write only the secrets under RefreshTokenPrefix, and nobody else any', async () => {
+  const rotating = await Deployed.create(aws, 'rotating', { ...ROTATION, SecretPrefix: 'crm/keys/' });
+  const secrets = [
+    `${REGION}:${ACCOUNT}:secret:crm/oauth/acme-AbC123`,
+    `${REGION}:${ACCOUNT}:secret:crm/keys/acme-AbC123`,
+    `${REGION}:111111111111:secret:crm/oauth/acme-AbC123`,
+    `eu-west-1:${ACCOUNT}:secret:crm/oauth/acme-AbC123`,
+  ].map((rest) => `arn:aws:secretsmanager:${rest}`);
+  const allowed = (policy: Policy, call: string): string[] =>
+    secrets.filter((resource) => policy.allows({ action: `secretsmanager:${call}`, resource }));
+  const managed = async (stack: Deployed, holder: string): Promise<Policy> =>
+    Policy.managed(aws, await stack.output(`${holder}PolicyArn`));
+  const readers = async (stack: Deployed): Promise<Policy[]> => [
+    await Policy.ofRole(aws, await stack.output('TaskRoleArn')),
+    await managed(stack, 'Proxy'),
+  ];
+
+  for (const policy of await readers(rotating)) {
+    assert.deepEqual(allowed(policy, 'GetSecretValue'), secrets.slice(0, 2));
+    assert.deepEqual(allowed(policy, 'PutSecretValue'), secrets.slice(0, 1));
+  }
+  const clients = [await managed(rotating, 'Producer'), await managed(rotating, 'Operator')];
+  for (const policy of [...clients, ...(await readers(full)), ...(await readers(plain))]) {
+    assert.deepEqual(allowed(policy, 'PutSecretValue'), []);
+  }
 });
 
 test("files go under SaveKey's folder, in the stack's bucket or in SaveBucket", async () => {

@@ -186,6 +186,10 @@ test('values that cannot work are refused before anything is made', async () => 
       (FlagLines): [Env, RegExp] => [{ FlagLines }, /FlagLines/],
     ),
     ...BAD_SECRET_PREFIXES.map((SecretPrefix): [Env, RegExp] => [{ SecretPrefix }, /SecretPrefix/]),
+    ...BAD_SECRET_PREFIXES.map((RefreshTokenPrefix): [Env, RegExp] => [
+      { RefreshTokenPrefix },
+      /RefreshTokenPrefix/,
+    ]),
     ...BAD_SAVE_KEYS.map((SaveKey): [Env, RegExp] => [{ SaveKey }, /SaveKey/]),
     [{ SaveBucket: 'invoices' }, /SaveBucket needs SaveKey/],
     [{ SaveBucket: '*', SaveKey: 'files/{id}' }, /SaveBucket/],

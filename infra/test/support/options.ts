@@ -17,7 +17,9 @@ export const REQUIRED = {
   Rate: '10/s',
 };
 
-/** Every optional part that goes with jobs that are requests. */
+export const ROTATION = { RefreshTokenPrefix: 'crm/oauth/' };
+
+/** Every optional part that goes with jobs that are requests, but for those of `KEY` and `ROTATION`. */
 export const REQUESTS = {
   SecretPrefix: 'crm/',
   SaveKey: 'files/{tenant}/{id}.pdf',
