@@ -2020,6 +2020,35 @@ Resources:
           ReturnData: false
       Threshold: 1
       TreatMissingData: notBreaching
+  AlarmFailing:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmActions:
+        - !Ref AlarmTopic
+      AlarmDescription:
+        Fn::Sub:
+          - "Failures have held jobs back for 5 minutes. Run: drainer status --queue ${ChosenJobsQueueName}"
+          - ChosenJobsQueueName:
+              Fn::If:
+                - NewQueue
+                - !GetAtt Jobs.QueueName
+                - !Ref ExistingQueue
+      ComparisonOperator: GreaterThanOrEqualToThreshold
+      DatapointsToAlarm: 5
+      Dimensions:
+        - Name: Queue
+          Value:
+            Fn::If:
+              - NewQueue
+              - !GetAtt Jobs.QueueName
+              - !Ref ExistingQueue
+      EvaluationPeriods: 6
+      MetricName: SecondsOutage
+      Namespace: Drainer
+      Period: 60
+      Statistic: Maximum
+      Threshold: 30
+      TreatMissingData: notBreaching
   AlarmUrgentDeadline:
     Type: AWS::CloudWatch::Alarm
     Condition: UseUrgentQueue
@@ -2192,7 +2221,8 @@ Resources:
                       "${AlarmDeadLetters.Arn}",
                       "${AlarmDeadline.Arn}",
                       "${AlarmStalled.Arn}",
-                      "${AlarmCredentials.Arn}"
+                      "${AlarmCredentials.Arn}",
+                      "${AlarmFailing.Arn}"
                     ]
                   }
                 },

@@ -49,6 +49,7 @@ export class Alarms extends Construct {
       this.add('Deadline', `The oldest job ${late} ${why}`, nearsDeadline(queue, hours)),
       this.add('Stalled', `Jobs ${stalled} ${why}`, isStalled(queue, queue)),
       this.add('Credentials', `The API refuses the credentials. ${why}`, isRefused(queue)),
+      this.add('Failing', `Failures have held jobs back for 5 minutes. ${why}`, isFailing(queue)),
     ];
     if (urgentQueue) {
       this.ofUrgentQueue.push(
@@ -100,6 +101,18 @@ function isStalled(watched: sqs.IQueue, main: sqs.IQueue): cloudwatch.AlarmProps
     }),
     threshold: 1,
     // Twice the default `--timeout`, so that slow jobs alone do not trip it.
+    evaluationPeriods: 6,
+  };
+}
+
+/** A worker keeps its jobs through an outage, so no dead letter tells of one. */
+function isFailing(queue: sqs.IQueue): cloudwatch.AlarmProps {
+  return {
+    // The worst task's seconds in each minute. A sum would grow with the fleet.
+    metric: workerMetric(queue, 'SecondsOutage', 'Maximum'),
+    threshold: 30,
+    // A task's reports are a little over a minute apart, so a minute may have none.
+    datapointsToAlarm: 5,
     evaluationPeriods: 6,
   };
 }

@@ -319,7 +319,7 @@ test('a results queue comes with a policy for its consumers, and an alarm', () =
   const Resource = { 'Fn::GetAtt': [Match.stringLikeRegexp('ResultMessages'), 'Arn'] };
   const consume = statement({ Action: Match.arrayWith(['sqs:ReceiveMessage']), Resource });
   template.resourcePropertiesCountIs('AWS::IAM::ManagedPolicy', consume, 1);
-  template.resourceCountIs('AWS::CloudWatch::Alarm', 5);
+  template.resourceCountIs('AWS::CloudWatch::Alarm', 6);
 });
 
 test('resources keep their logical ids, so that an upgrade replaces none', () => {

@@ -127,8 +127,8 @@ test('the wake function is called every minute', () => {
   });
 });
 
-test('seven alarms notify a topic that CloudWatch may publish to', () => {
-  template.resourcePropertiesCountIs('AWS::CloudWatch::Alarm', { AlarmActions: [{ Ref: 'AlarmTopic' }] }, 7);
+test('eight alarms notify a topic that CloudWatch may publish to', () => {
+  template.resourcePropertiesCountIs('AWS::CloudWatch::Alarm', { AlarmActions: [{ Ref: 'AlarmTopic' }] }, 8);
   const allowed = {
     Effect: 'Allow',
     Action: 'sns:Publish',
@@ -136,6 +136,18 @@ test('seven alarms notify a topic that CloudWatch may publish to', () => {
   };
   template.hasResourceProperties('AWS::SNS::TopicPolicy', {
     PolicyDocument: { Statement: Match.arrayWith([Match.objectLike(allowed)]) },
+  });
+});
+
+test("an alarm fires after five minutes of any task's outage, and not while no task reports one", () => {
+  template.hasResourceProperties('AWS::CloudWatch::Alarm', {
+    Namespace: 'Drainer',
+    MetricName: 'SecondsOutage',
+    Statistic: 'Maximum',
+    ComparisonOperator: 'GreaterThanOrEqualToThreshold',
+    Period: 60,
+    DatapointsToAlarm: 5,
+    TreatMissingData: 'notBreaching',
   });
 });
 
