@@ -179,6 +179,7 @@ test('ProxyPolicyArn allows every call of drainer proxy, and no more', async () 
     [
       ...['proxy', '--listen', new URL(free.url).host, '--base-url', apiUrl, '--header', TENANT_HEADER],
       ...['--table', await saver.output('TableName'), '--budget', 'vendor', '--rate', `${PER_SECOND}/s`],
+      ...['--allow', 'any-caller'],
     ],
     recorder.env,
   );
