@@ -132,6 +132,10 @@ impl Cloud {
         Ok(dlq)
     }
 
+    pub fn urgent_name(&self) -> Option<&str> {
+        self.urgent.as_deref().map(super::sqs::name_of)
+    }
+
     pub async fn urgent(&self) -> Result<Option<&Sqs>> {
         let Some(name) = &self.urgent else {
             return Ok(None);

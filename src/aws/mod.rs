@@ -49,14 +49,25 @@ pub trait Clients: Send + Sync {
 
     fn folder(&self, location: InBucket) -> Arc<dyn Folder>;
 
-    async fn secret(&self, name: &str) -> Result<String>;
+    /// That version of it, or the current one.
+    async fn secret(&self, name: &str, version: Option<&str>) -> Result<Secret>;
+
+    /// A version that exists already must have the same text, and then nothing changes.
+    async fn put_secret(&self, name: &str, secret: &Secret) -> Result<()>;
+}
+
+pub struct Secret {
+    pub text: String,
+    pub version: String,
 }
 
 /// Refuses `what` in a build without AWS.
 pub fn require(what: impl Display) -> Result<()> {
     ensure!(
         cfg!(feature = "aws"),
-        "{what} needs AWS, which this build leaves out\nhint: build with the cargo feature `aws`, as plain `cargo build` and `cargo install` do"
+        "{what} needs AWS, which this build leaves out\n\
+         hint: build with the cargo feature `aws`, as plain `cargo build` and \
+         `cargo install` do"
     );
     Ok(())
 }

@@ -21,6 +21,8 @@ pub struct Settings {
 }
 
 pub struct SqsQueue {
+    /// What its dead letters name as their queue.
+    pub name: String,
     pub queue: Arc<dyn SqsApi>,
     pub dead_letters: Arc<dyn SqsApi>,
     pub settings: Settings,
@@ -77,6 +79,11 @@ impl SqsQueue {
                 ending: Ending::Dead,
                 ..
             } => {
+                let mut stamp = stamp.clone();
+                stamp
+                    .dead
+                    .iter_mut()
+                    .for_each(|death| death.queue = Some(self.name.clone()));
                 let stamps = stamp.ever_shorter().map(Some).chain([None]);
                 let mut letters =
                     stamps.map(|stamp| Outgoing::copy(message, stamp.as_ref(), Duration::ZERO));

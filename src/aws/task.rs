@@ -71,6 +71,7 @@ impl Task {
         };
         let (dead_letters, ()) = tokio::try_join!(cloud.dead_letters(), reach_table)?;
         let open = |sqs: &Sqs| SqsQueue {
+            name: cloud.names.queue.clone(),
             queue: sqs.calls.clone(),
             dead_letters: dead_letters.calls.clone(),
             settings,
@@ -117,21 +118,11 @@ impl Task {
                 last_send: self.meter.clock.now(),
             });
         }
-        if limits.is_limiting() {
-            ensure!(
-                self.ecs.is_none(),
-                "on ECS other tasks run beside this one, and each would use the whole limit\n\
-                 hint: give --table to share it, or --share N, where N is the most tasks that can ever run, deploys included"
-            );
-            let forgetful = if limits.quotas.is_empty() {
-                ""
-            } else {
-                ", and its quotas start afresh with each restart"
-            };
-            warn!(
-                "the limit is this process's alone{forgetful}; --table shares it with other workers"
-            );
-        }
+        ensure!(
+            !limits.is_limiting(),
+            "other workers may run beside this one, and each would use the whole limit\n\
+             hint: give --table to share it; or --share N, where N is the most workers that can ever run, which is 1 for a lone one"
+        );
         Ok(Sharing::Alone { last_send: Time(0) })
     }
 

@@ -37,11 +37,9 @@ pub struct Args {
     /// Where results go [default: the queue's drainer:results tag]
     #[arg(short, long, value_name = "PLACE")]
     out: Option<Location>,
-
     /// The workers' --save, whose bucket is then tried
     #[arg(long, value_name = "PATH")]
     save: Option<Template>,
-
     #[command(flatten)]
     urgent: UrgentFlag,
 }

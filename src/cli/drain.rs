@@ -8,12 +8,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::Unfinished;
 use crate::engine::meter::{Figures, Meter};
 use crate::engine::worker::{Controls, Stop};
-
 use crate::model::tally::Tally;
 use crate::model::text::{count, flow, plural, printable, span};
 use crate::policy::failures::halt::Halt;
 
-const FOR_ANY_FAILURE: &str = "mend the cause and run it again, with --dry-run to see what is sent; if such replies are expected, give --dead-on with their status, or have your command exit 65";
+const FOR_ANY_FAILURE: &str = "mend the cause and run it again, with --dry-run to see what is sent; if \
+    such replies are expected, give --dead-on with their status, or have your \
+    command exit 65";
 
 /// From now on, a first SIGTERM or Ctrl-C stops in order, and a second at once. SIGHUP stops in order.
 pub fn catch_signals() -> Result<Controls> {
@@ -81,7 +82,8 @@ pub fn fault(stop: Stop) -> Result<()> {
             cause.remedy().unwrap_or(FOR_ANY_FAILURE)
         ),
         Stop::Halted(Halt::Down(cause)) => anyhow!(
-            "every job has failed for --max-outage ({cause})\nhint: run it again when the API is back, or with a longer --max-outage"
+            "every job has failed for --max-outage ({cause})\n\
+             hint: run it again when the API is back, or with a longer --max-outage"
         ),
     };
     Err(error.context(Unfinished))

@@ -125,6 +125,13 @@ pub async fn show(
         "{}{requests} would take {time}. Nothing was sent.",
         plural(jobs, "job")
     )?;
+    if let followers @ 1.. = state.followers()? {
+        writeln!(
+            out,
+            "{} more are identical to those, and would share their calls.",
+            count(followers)
+        )?;
+    }
     if finished > 0 {
         writeln!(
             out,

@@ -61,7 +61,7 @@ pub struct Args {
 impl Args {
     pub async fn run(self, is_embedded: bool) -> Result<Exit> {
         let is_opaque = self.opaque || is_embedded;
-        let staged = self.input.read(is_opaque, false).await?;
+        let staged = self.input.read(is_opaque, None).await?;
         if self.input.dry_run {
             ensure!(!self.json, idle("--json", "a real run, without --dry-run"));
             return preview(&staged, is_opaque).map(|()| Exit::Done);
@@ -284,7 +284,8 @@ async fn check_name(cloud: &Cloud, batch: &str, staged: &Staged) -> Result<()> {
         && count != Count::default()
     {
         tracing::warn!(
-            "the name `{batch}` was used before, so `wait` and `results` take both for one batch; for a new one, give another --batch"
+            "the name `{batch}` was used before, so `wait` and `results` take both for \
+             one batch; for a new one, give another --batch"
         );
     }
     Ok(())

@@ -160,7 +160,16 @@ pub fn parse(
             }
         }
     }
-    let matches = parser.try_get_matches_from_mut(&args)?;
+    let mut matches = parser.try_get_matches_from_mut(&args)?;
+    if let Some((arg, origin)) = implied_base_url(command, innermost(&matches)) {
+        let end = args
+            .iter()
+            .position(|arg| arg == "--")
+            .unwrap_or(args.len());
+        args.insert(end, format!("--base-url={origin}").into());
+        given.push(arg);
+        matches = parser.try_get_matches_from_mut(&args)?;
+    }
     let with_values = |arg: &&Arg| {
         let values = innermost(&matches)
             .get_raw(arg.get_id().as_str())?
@@ -172,6 +181,24 @@ pub fn parse(
         given: given.iter().filter_map(with_values).collect(),
         matches,
     })
+}
+
+/// The start of a `--url-template` that is a whole URL, unless a column would choose its host.
+fn implied_base_url<'a>(command: &'a Command, matches: &ArgMatches) -> Option<(&'a Arg, String)> {
+    let typed = |id: &str| matches.try_get_raw(id).ok()??.next()?.to_str();
+    let arg = command
+        .get_arguments()
+        .find(|arg| arg.get_id() == "base_url")?;
+    if ["base_url", "forward", "exec", "proxy_to"]
+        .into_iter()
+        .any(|id| typed(id).is_some())
+    {
+        return None;
+    }
+    let (scheme, rest) = typed("url_template")?.trim().split_once("://")?;
+    let host = rest.split(['/', '?']).next()?;
+    (!scheme.contains(['/', '{']) && !host.contains('{'))
+        .then(|| (arg, format!("{scheme}://{host}")))
 }
 
 fn innermost(matches: &ArgMatches) -> &ArgMatches {
@@ -212,6 +239,9 @@ fn as_flags(arg: &Arg, flag: &str, values: Vec<OsString>) -> Result<Vec<OsString
             .collect::<OsString>()
     };
     match (arg.get_action(), &values[..]) {
+        (ArgAction::Append, values) if flag == "body-template" => {
+            Ok(values.iter().map(|value| with_value(value)).collect())
+        }
         // A header's value may hold commas, so several headers go on several lines.
         (ArgAction::Append, _) => {
             let lines = values.iter().flat_map(|value| {

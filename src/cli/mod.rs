@@ -24,7 +24,6 @@ mod rerun;
 mod results;
 mod run;
 mod scale;
-
 mod site;
 mod status;
 mod stderr;
@@ -243,6 +242,7 @@ fn parse_and_run(embedded: Option<Factory>) -> Result<Exit> {
         .max_blocking_threads(32)
         .build()?;
     let exit = runtime.block_on(cli.command.run(embedded, &layered.given));
+    runtime.block_on(crate::http::credentials::oauth::finish_refreshes());
     // A write to a pipe that nobody reads would otherwise hold the exit for ever.
     runtime.shutdown_timeout(ms(200));
     exit

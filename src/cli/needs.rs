@@ -24,13 +24,13 @@ const NEEDS: [(&str, &str); 22] = [
         "url-template id-column cost-column tenant-column",
     ),
     (
-        "header ca-cert client-cert done-on dead-on retry-on throttle-on unauthorized-on",
+        "header user ca-cert client-cert done-on dead-on retry-on throttle-on unauthorized-on",
         "base-url forward proxy-to",
     ),
     ("not-secret", "base-url forward proxy-to exec"),
     ("query oauth-token-url", "base-url proxy-to"),
     (
-        "oauth-client-id oauth-client-secret oauth-refresh-token oauth-scope oauth-param oauth-auth",
+        "oauth-client-id oauth-client-secret oauth-refresh-token oauth-scope oauth-param oauth-auth oauth-header",
         "oauth-token-url",
     ),
     ("oauth-auth", "oauth-client-secret"),

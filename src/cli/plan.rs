@@ -28,7 +28,6 @@ pub struct Args {
     /// How many jobs share one request
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u32).range(1..=MOST_IN_BULK))]
     bulk: u32,
-
     /// How long a request takes, on average [required]
     #[arg(long, value_name = "TIME", value_parser = duration(ms(1), secs(11 * 3600)))]
     duration: Option<Duration>,

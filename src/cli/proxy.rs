@@ -22,6 +22,8 @@ use crate::engine::meter::{Blocker, Gauges, Meter};
 use crate::engine::retry::patiently;
 use crate::engine::store::{Names, keys};
 use crate::http::proxy::{self, Proxy};
+use crate::model::allow::Doubt;
+use crate::model::message::nonce;
 use crate::model::time::{Time, ms, secs};
 use crate::policy::failures::scopes;
 use crate::policy::failures::ticket::Role;
@@ -35,6 +37,9 @@ pub struct Args {
     /// The loopback address that callers use as their base URL
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8787", value_parser = loopback)]
     listen: SocketAddr,
+    /// Serve only under this first segment of the path; best given as DRAINER_TOKEN [default: a random one, if calls get credentials]
+    #[arg(long, value_name = "SECRET")]
+    token: Option<String>,
     /// A call that has waited this long to be sent gets a 429
     #[arg(long, default_value = defaults::PROXY_WAIT, value_name = "TIME", value_parser = duration(ms(100), secs(3600)))]
     proxy_wait: Duration,
@@ -99,15 +104,28 @@ impl Args {
                 &self.credentials,
                 &self.replies,
                 defaults::CONCURRENCY as usize,
+                &self.allow.allowed(),
             )
             .await?,
             wait: self.proxy_wait,
         };
         settings.wire.counts_tokens = limits.counts_tokens;
-        let proxy = Arc::new(Proxy::new(self.listen, settings, meter.clock.clone())?);
-        let ready = async { tokio::try_join!(self.sharing(&meter.clock), proxy.warm_up()) };
-        let Some((sharing, ())) = controls.stop.run_until_cancelled(ready).await.transpose()?
-        else {
+        let token = self
+            .token(settings.wire.credentials.has_secrets() || self.credentials.has_certificate())?;
+        // One that the user chose is theirs to keep, and stays out of the log.
+        let path = token
+            .as_ref()
+            .map(|token| format!("/{}", if self.token.is_some() { "TOKEN" } else { token }))
+            .unwrap_or_default();
+        let proxy = Arc::new(Proxy::new(self.listen, settings, meter.clock.clone())?.under(token));
+        let ready = async {
+            let sharing = self.sharing(&meter.clock).await?;
+            if let Sharing::Fleet { table, .. } = &sharing {
+                self.credentials.turns.keep_in(table.clone());
+            }
+            proxy.warm_up().await.map(|()| sharing)
+        };
+        let Some(sharing) = controls.stop.run_until_cancelled(ready).await.transpose()? else {
             return Ok(Exit::Done);
         };
 
@@ -143,7 +161,7 @@ impl Args {
             (self.metrics == work::Metrics::Emf).then(|| metrics.keep(&closing).boxed_local()),
         );
 
-        info!("listening on http://{}", proxy.address);
+        info!("listening on http://{}{path}", proxy.address);
         let began = meter.clock.now();
         let serve = async {
             let grace = async {
@@ -169,6 +187,21 @@ impl Args {
         Ok(Exit::Done)
     }
 
+    fn token(&self, lends_credentials: bool) -> Result<Option<String>> {
+        let is_fit = |token: &String| {
+            token.len() >= 16
+                && token
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        };
+        ensure!(
+            self.token.as_ref().is_none_or(is_fit),
+            "--token must be 16 or more letters, digits, `-`, `_` or `.`\nhint: leave it out for a random one"
+        );
+        let needs_one = lends_credentials && !self.allow.allowed().0.contains(&Doubt::AnyCaller);
+        Ok(self.token.clone().or_else(|| needs_one.then(nonce)))
+    }
+
     fn names(&self) -> Names {
         let budget = self.budget.clone().unwrap_or_default();
         Names {
@@ -191,7 +224,9 @@ impl Args {
         };
         if self.budget.is_none() {
             bail!(
-                "--table needs the budget to share\nhint: give --budget, which is the fleet's queue's name unless it has another"
+                "--table needs the budget to share\n\
+                 hint: give --budget, which is the fleet's queue's name unless it has \
+                 another"
             );
         }
         aws::require("--table")?;

@@ -45,9 +45,13 @@ fn row(command: &Command, arg: &Arg) -> String {
         _ if !choices.is_empty() => choices.join("\\|"),
         names => names.map(|names| names[0].to_string()).unwrap_or_default(),
     };
+    let short = arg
+        .get_short()
+        .map(|short| format!("-{short}, "))
+        .unwrap_or_default();
     let name = arg
         .get_long()
-        .map(|long| format!("--{long} "))
+        .map(|long| format!("{short}--{long} "))
         .unwrap_or_default()
         + &value;
     let help = arg.get_help().map(ToString::to_string).unwrap_or_default();
@@ -76,6 +80,7 @@ fn row(command: &Command, arg: &Arg) -> String {
 fn the_settings_page_is_what_help_says() {
     let mut tables = String::new();
     let mut shared = Vec::new();
+    let mut given = BTreeSet::new();
     let general = [(
         "General".to_owned(),
         Cli::command().about("For every command"),
@@ -124,8 +129,20 @@ fn the_settings_page_is_what_help_says() {
                 })
                 .filter(|_| name == "run"),
         );
-        tables += "| Flag | Default | Meaning |\n|---|---|---|\n";
-        tables.extend(own.into_iter().map(|arg| row(&command, arg)));
+        let (new, known): (Vec<_>, Vec<_>) = own
+            .into_iter()
+            .partition(|arg| given.insert(row(&command, arg)));
+        let known: Vec<_> = known
+            .iter()
+            .filter_map(|arg| Some(format!("`--{}`", arg.get_long()?)))
+            .collect();
+        if !known.is_empty() {
+            writeln!(tables, "As above: {}.\n", known.join(", ")).unwrap();
+        }
+        if !new.is_empty() {
+            tables += "| Flag | Default | Meaning |\n|---|---|---|\n";
+            tables.extend(new.into_iter().map(|arg| row(&command, arg)));
+        }
     }
     let headings: Vec<_> = shared.iter().map(|(heading, _)| heading.clone()).collect();
     shared.sort_by_key(|(heading, _)| headings.iter().position(|it| it == heading));

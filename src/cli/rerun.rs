@@ -17,10 +17,10 @@ use crate::model::text::{excerpt, plural, quoted};
 
 /// These do not change what a finished job sent or kept, or else they make a new job of it.
 /// Any flag that is in neither list does.
-const HARMLESS: &str = "out format select state fresh first redo max-age order allow hidden-rows where dry-run batch config log \
+const HARMLESS: &str = "out format select state fresh first redo max-age identical order allow hidden-rows where dry-run batch config log \
     url-template method row-as-body body-template header-template id-column cost-column tenant-column \
     header-line separator sheet encoding envelope base-url proxy-wait not-secret ca-cert client-cert client-key \
-    oauth-token-url oauth-client-id oauth-client-secret oauth-refresh-token oauth-scope oauth-param oauth-auth \
+    oauth-token-url oauth-client-id oauth-client-secret oauth-refresh-token oauth-scope oauth-param oauth-auth oauth-header user \
     idempotent max-body poll-deadline max-pages download-host \
     rate headroom burst quota cost-quota cost max-in-flight tenant-rate tenant-max-in-flight \
     bulk concurrency timeout max-attempts backoff max-outage grace";
@@ -118,7 +118,9 @@ pub fn approve(outlook: Outlook, wishes: &Wishes) -> Result<()> {
     }
     if outlook.changed > 0 && matches!(wishes.redo, None | Some(Redo::Dead)) {
         bail!(
-            "{} would be sent again, because a row, an id or the template has changed\nhint: give --redo changed to send them, or --redo none to keep them as done",
+            "{} would be sent again, because a row, an id or the template has changed\n\
+             hint: give --redo changed to send them, or --redo none to keep them as \
+             done",
             plural(outlook.changed, "done write")
         );
     }
@@ -127,7 +129,9 @@ pub fn approve(outlook: Outlook, wishes: &Wishes) -> Result<()> {
     }
     if outlook.old_reads > 0 && redo.is_none() && wishes.max_age.is_none() {
         bail!(
-            "this batch ended over an hour ago, and {} would be reused\nhint: give --fresh to ask again, --redo none to keep them, or --max-age to say how old one may be",
+            "this batch ended over an hour ago, and {} would be reused\n\
+             hint: give --fresh to ask again, --redo none to keep them, or --max-age \
+             to say how old one may be",
             plural(outlook.old_reads, "old answer")
         );
     }

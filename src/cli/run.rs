@@ -31,7 +31,7 @@ use crate::engine::store::Names;
 use crate::engine::worker::{self, Stop};
 use crate::files::input::Staged;
 use crate::files::state::queue::SqliteQueue;
-use crate::files::state::{Reach, Redo, Results, StateFile, Totals, Wishes};
+use crate::files::state::{Reach, Redo, Results, Sharers, StateFile, Totals, Wishes};
 use crate::files::{beside, input};
 use crate::http::target::Target;
 use crate::model::tally::Tally;
@@ -60,6 +60,14 @@ pub struct Args {
     /// Send only the file's first N jobs, as a trial; the full run then skips them
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..), help_heading = AGAIN)]
     first: Option<u64>,
+    /// Whether jobs with the same request and tenant share one call [default: `once` for GET and HEAD]
+    #[arg(
+        long,
+        value_name = "HOW",
+        ignore_case = true,
+        help_heading = "Requests"
+    )]
+    identical: Option<Identical>,
     // A fleet's settings may be in the environment. To ignore them would break the fleet's limit.
     #[arg(long, hide = true)]
     table: Option<String>,
@@ -77,7 +85,26 @@ pub struct Args {
     attempts: AttemptFlags,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Identical {
+    Once,
+    Each,
+}
+
 impl Args {
+    fn sharers(&self, is_opaque: bool) -> Result<Sharers> {
+        let exports = &self.handler.exports;
+        let has_own_results = exports.save.is_some() || exports.pages().is_some();
+        Ok(match self.identical {
+            Some(Identical::Once) if has_own_results => bail!(
+                "with --save or --next-page each job needs calls of its own\nhint: leave out --identical"
+            ),
+            Some(Identical::Once) => Sharers::All,
+            None if !(has_own_results || is_opaque) => Sharers::Reads,
+            _ => Sharers::None,
+        })
+    }
+
     pub async fn run(self, embedded: Option<Factory>, typed: &Typed) -> Result<Exit> {
         let for_fleets = [
             ("--table", &self.table),
@@ -109,6 +136,7 @@ impl Args {
                     queue: Names::LOCAL,
                     slots: settings.concurrency,
                     counts_tokens: limits.counts_tokens,
+                    allowed: &self.input.rows.allowed(),
                     clock: &clock,
                 },
             )
@@ -124,7 +152,7 @@ impl Args {
         )?;
         let staged = self
             .input
-            .read(target.is_none(), self.handler.bulk.is_on())
+            .read(target.is_none(), Some(&self.handler))
             .await?;
         let is_column = |name: &str| {
             staged
@@ -152,6 +180,7 @@ impl Args {
                 sending: rerun::sending(typed, self.handler.stated()?),
                 rules: self.handler.rules_for_results(),
                 is_idempotent: self.handler.is_idempotent(),
+                sharers: self.sharers(target.is_none())?,
                 redo: self.redo,
                 max_age: self.max_age,
                 now: clock.now(),
@@ -259,6 +288,12 @@ async fn announce(state: &StateFile, batch: &str) -> Result<u64> {
             "{} of {all} finished earlier (--fresh starts over)",
             count(finished)
         )),
+    }
+    if let followers @ 1.. = state.followers()? {
+        say(format!(
+            "identical jobs share their calls, which saves {}",
+            count(followers)
+        ));
     }
     let in_doubt = state.in_doubt()?;
     if in_doubt > 0 {

@@ -19,6 +19,7 @@ use crate::aws::results_queue::QueueSink;
 use crate::aws::task::{Duties, Task};
 use crate::aws::{queue as sqs_queue, scaler, sqs};
 use crate::engine::assembly::Blueprint;
+use crate::engine::assembly::Sharing;
 use crate::engine::clock::Clock;
 use crate::engine::fleet::health;
 use crate::engine::handler::embed::Factory;
@@ -27,7 +28,7 @@ use crate::engine::meter::Meter;
 use crate::engine::retry::patiently;
 use crate::engine::sink::Sink;
 use crate::engine::worker::{self, Stop};
-use crate::files::input::Shape;
+use crate::files::input::{Shape, Terms};
 use crate::files::sink::Role;
 use crate::model::envelope::Envelope;
 use crate::model::location::Location;
@@ -54,7 +55,6 @@ pub struct Args {
     /// Take each job out of this envelope
     #[arg(long, value_name = "KIND", ignore_case = true)]
     envelope: Option<Envelope>,
-
     /// With `rows`, each message is a row of JSON, which --url-template and its kin make a job of
     #[arg(long, value_name = "KIND", default_value = "jobs", ignore_case = true)]
     messages: Messages,
@@ -69,7 +69,6 @@ pub struct Args {
     metrics: Metrics,
     #[arg(long, help = format!("The name that `drainer health` asks at; for workers that share a machine [default: {}]", health::DEFAULT_NAME), value_name = "NAME")]
     health_socket: Option<String>,
-
     #[command(flatten, next_help_heading = "Fleet")]
     table: TableFlags,
     /// Without a table: take 1/N of each limit; N is the most tasks that can ever run, deploys included
@@ -86,7 +85,6 @@ pub struct Args {
     /// How long demand stays lower before the scaler scales in
     #[arg(long, default_value = "2m", value_name = "TIME", value_parser = duration(ms(0), A_YEAR))]
     scale_in_after: Duration,
-
     #[command(flatten)]
     rows: RowFlags,
     #[command(flatten)]
@@ -136,7 +134,9 @@ impl Args {
         };
         ensure!(
             settings.timeout + self.visibility_timeout < worker::LONGEST_LEASE,
-            "SQS lets a message be held for 12 hours, and --timeout plus --visibility-timeout is too near that\nhint: lower one"
+            "SQS lets a message be held for 12 hours, and --timeout plus \
+             --visibility-timeout is too near that\n\
+             hint: lower one"
         );
         self.handler.exports.check(false)?;
         let queue_name = sqs::name_of(self.queue.queue.as_deref().unwrap_or_default());
@@ -148,7 +148,7 @@ impl Args {
                     queue: queue_name,
                     slots: settings.concurrency,
                     counts_tokens: limits.counts_tokens,
-
+                    allowed: &self.rows.allowed(),
                     clock: &meter.clock,
                 },
             )
@@ -177,6 +177,19 @@ impl Args {
         };
         let Connected { task, sink } = connected?;
         let sharing = task.sharing(&limits, self.share.is_some())?;
+        if let Sharing::Fleet { table, .. } = &sharing {
+            self.handler.credentials.turns.keep_in(table.clone());
+        }
+        let is_one_of_many =
+            self.share.is_some_and(|tasks| tasks > 1) && !matches!(sharing, Sharing::Fleet { .. });
+        ensure!(
+            !(is_one_of_many
+                && self
+                    .handler
+                    .credentials
+                    .rotates_in_aws(&self.rows.allowed())),
+            "several workers can share a refresh token only through a table\nhint: give --table"
+        );
         let duties = Duties {
             scaler: scaling.map(|settings| task.scaler(settings)).transpose()?,
             emits_metrics: self.metrics == Metrics::Emf,
@@ -221,8 +234,11 @@ impl Args {
     /// Takes each message out of its envelope, and then makes a job of it if it is a row.
     fn adapted(&self, mut handler: Arc<dyn Handler>) -> Result<Arc<dyn Handler>> {
         let shape = self.rows.shape(self.handler.target()?.is_none())?;
-        let terms = self.rows.terms(self.envelope);
-        shape.check_varies(&terms).map_err(anyhow::Error::msg)?;
+        let terms = Terms {
+            has_content_type: self.handler.credentials.has_content_type(),
+            ..self.rows.terms(self.envelope)
+        };
+
         match (self.messages, &shape) {
             (Messages::Jobs, Shape::Row(_)) => {
                 return Err(idle("--url-template or a column's flag", "--messages rows"));
@@ -236,6 +252,7 @@ impl Args {
                 ));
             }
             (Messages::Rows, Shape::Row(_)) => {
+                shape.check_varies(&terms).map_err(anyhow::Error::msg)?;
                 handler = Arc::new(Adapted {
                     adapt: move |message: &Message| shape.job_of(message, &terms),
                     envelope: None,
@@ -331,7 +348,10 @@ impl Args {
             Some(out) => open_sink(out, Role::Record, Some(&*cloud.clients), clock).await?,
             None if self.results_queue.is_some() => None,
             None => bail!(
-                "results have no place to go, and each message is deleted when its job ends\nhint: give --out FILE or --out s3://BUCKET/PREFIX, or --out none if they are not wanted"
+                "results have no place to go, and each message is deleted when its job \
+                 ends\n\
+                 hint: give --out FILE or --out s3://BUCKET/PREFIX, or --out none if they \
+                 are not wanted"
             ),
         };
         let Some(name) = &self.results_queue else {

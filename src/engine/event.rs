@@ -156,7 +156,8 @@ impl Event<'_> {
             Event::OutageBegan { tenant, cause } => {
                 warn!(
                     tenant = tenant.map(Tenant::as_str),
-                    "ten jobs or more in a row failed, and five others drawn at random ({}): sending only probes until one passes",
+                    "ten jobs or more in a row failed, and five others drawn at random ({}): \
+                     sending only probes until one passes",
                     printable(&cause.text)
                 );
             }

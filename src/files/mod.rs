@@ -1,7 +1,6 @@
 //! Files on this machine: the input, the state file, and results.
 
 pub mod input;
-
 pub mod replace;
 pub mod results;
 pub mod sink;

@@ -99,6 +99,17 @@ fn climbs(path: &str) -> bool {
         .any(|segment| segment.split(';').next() == Some(".."))
 }
 
+/// Whether others on the network could read a request to it.
+pub fn is_in_the_clear(url: &Url) -> bool {
+    let is_loopback = match url.host() {
+        Some(url::Host::Domain(name)) => name == "localhost" || name.ends_with(".localhost"),
+        Some(url::Host::Ipv4(address)) => address.is_loopback(),
+        Some(url::Host::Ipv6(address)) => address.is_loopback(),
+        None => false,
+    };
+    url.scheme() == "http" && !is_loopback
+}
+
 /// An `http` or `https` URL with no credentials in it.
 pub fn http_url(text: &str) -> Result<Url, &'static str> {
     let url = Url::parse(text.trim())
@@ -106,9 +117,7 @@ pub fn http_url(text: &str) -> Result<Url, &'static str> {
         .filter(|url| matches!(url.scheme(), "http" | "https"));
     let url = url.ok_or("write a URL that starts with https:// or http://")?;
     if (url.username(), url.password()) != ("", None) {
-        return Err(
-            "it holds a user name or password; send those with --header 'Authorization: Basic ${NAME}'",
-        );
+        return Err("it holds a user name or password; give those as --user 'NAME:${SECRET}'");
     }
     Ok(url)
 }

@@ -14,7 +14,7 @@ use crate::model::fault::{Fault, Reach};
 use crate::model::json;
 use crate::model::message::Step;
 use crate::model::pointer::Pointer;
-use crate::model::text::{excerpt, span};
+use crate::model::text::{span, with_reply};
 use crate::model::time::{Time, secs};
 use crate::policy::replies::flaw::Flaw;
 
@@ -25,6 +25,8 @@ const STATUS_HEADERS: [(&str, bool); 3] = [
     ("location", false),
 ];
 static STATUS: LazyLock<Pointer> = LazyLock::new(|| "/status".parse().expect("it is a pointer"));
+static ERROR: LazyLock<Pointer> =
+    LazyLock::new(|| "/error/message".parse().expect("it is a pointer"));
 /// The longest that SQS delays a message.
 const LONGEST_WAIT: Duration = secs(900);
 
@@ -155,7 +157,13 @@ pub fn after_poll(exchange: &Exchange, poll: &Step, deadline: Duration, now: Tim
         Some("succeeded") => return Verdict::Done,
         Some("failed") if poll.seat.is_some_and(|seat| seat.of > 1) => return Verdict::Split,
         Some(end @ ("failed" | "canceled" | "cancelled")) => {
-            return ended_badly(format!("the operation ended as {}", excerpt(end, 20)));
+            // The output has no secrets.
+            let body = exchange.output.body.as_deref().unwrap_or_default();
+            let error = ERROR
+                .first(body)
+                .map(|error| json::plain_text(&error))
+                .unwrap_or_default();
+            return ended_badly(with_reply(&format!("the operation ended as {end}"), &error));
         }
         None if exchange
             .flaw

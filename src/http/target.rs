@@ -122,9 +122,12 @@ fn check_host(marked: &Url, tenant: Option<&Tenant>) -> Result<(), String> {
             .bytes()
             .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
         && name.trim_matches('-') == name;
-    is_label
-        .then_some(())
-        .ok_or_else(|| format!("the tenant `{name}` cannot be part of a host's name; use letters and digits, with hyphens only inside"))
+    is_label.then_some(()).ok_or_else(|| {
+        format!(
+            "the tenant `{name}` cannot be part of a host's name; use letters and \
+            digits, with hyphens only inside"
+        )
+    })
 }
 
 #[cfg(test)]

@@ -161,17 +161,14 @@ impl Template {
         Template(self.0.iter().map(rename).collect())
     }
 
-    /// The file that holds the whole of its value, if one does.
-    pub fn file(&self, tenant: Option<&Tenant>) -> Option<String> {
+    /// The one place that holds the whole of its value, if one does.
+    pub fn sole(&self, tenant: Option<&Tenant>) -> Option<Reference> {
         match self.0.as_slice() {
             [
                 Piece::Text(before),
-                Piece::Secret(Reference {
-                    place: Place::File(path),
-                    ..
-                }),
+                Piece::Secret(reference),
                 Piece::Text(after),
-            ] if before.is_empty() && after.is_empty() => Some(with(path, tenant)),
+            ] if before.is_empty() && after.is_empty() => Some(reference.of(tenant)),
             _ => None,
         }
     }

@@ -20,7 +20,6 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::engine::connection::{Body, Dialed, Link, Lost, Notice};
-
 use crate::http::socket::Outbox;
 use crate::model::cause::Cause;
 use crate::model::error::root_cause;
@@ -216,6 +215,7 @@ pub async fn http2(
         .timer(TokioTimer::new())
         .keep_alive_interval(secs(60))
         .initial_max_send_streams(0)
+        .max_header_list_size(BUFFER as u32)
         .header_table_size(buffers.header_table)
         .initial_stream_window_size(window as u32)
         // Room for every stream, so that replies which wait for memory cannot block the one being read.

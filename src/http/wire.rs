@@ -25,7 +25,6 @@ use crate::engine::connection::{Body, Connection, Lost, Pool, whole_body};
 use crate::engine::handler::{Attempt, Hop, MaxBody, Output, Readiness, Reply, SMALL, Verdict};
 use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault, Reach};
-
 use crate::model::secrets::Secrets;
 use crate::model::tenant::{Owner, Tenant};
 use crate::model::text::excerpt;

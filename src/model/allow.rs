@@ -9,6 +9,9 @@ pub enum Doubt {
     Cells,
     SameRequest,
     UnknownBatch,
+    Http,
+    AnyCaller,
+    FixedToken,
 }
 
 /// From `--allow`.

@@ -78,7 +78,8 @@ impl Misconfiguration {
     fn remedy(self) -> &'static str {
         match self {
             Self::UntrustedAuthority => {
-                "the server's certificate is from an authority that is not trusted here; give that authority, or the certificate itself, as --ca-cert"
+                "the server's certificate is from an authority that is not trusted here; \
+                 give that authority, or the certificate itself, as --ca-cert"
             }
             Self::WrongName => {
                 "the server's certificate is for another name; put that name in the URL"
@@ -93,7 +94,8 @@ impl Misconfiguration {
                 "the proxy wants a login; set HTTPS_PROXY and HTTP_PROXY to http://USER:PASSWORD@HOST:PORT"
             }
             Self::SocksProxy => {
-                "the environment names a SOCKS proxy, which is not supported; name an HTTP proxy in HTTPS_PROXY and HTTP_PROXY, or the API's host in NO_PROXY"
+                "the environment names a SOCKS proxy, which is not supported; name an HTTP \
+                 proxy in HTTPS_PROXY and HTTP_PROXY, or the API's host in NO_PROXY"
             }
         }
     }

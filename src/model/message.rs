@@ -38,10 +38,14 @@ pub struct Message {
     /// X-Ray's, which every copy keeps too.
     pub trace: Option<String>,
     pub is_urgent: bool,
+    /// For a dead letter that SQS moved, the ARN of the queue that it was in.
+    pub moved_from: Option<String>,
     /// Its stamp has a later version, so it is left for a later worker.
     pub is_too_new: bool,
     pub receive_count: u32,
     pub first_received: Time,
+    /// The result of an identical job, whose call it shares.
+    pub answer: Option<String>,
 }
 
 impl Message {
@@ -68,6 +72,11 @@ impl Message {
             flaw,
             ..Message::default()
         }
+    }
+
+    /// About what it takes in memory.
+    pub fn size(&self) -> usize {
+        self.body.len() + self.answer.as_ref().map_or(0, String::len)
     }
 
     /// Whether a like message in its batch would be a producer's retry of it.
@@ -291,6 +300,9 @@ pub struct Death {
     /// The id in its result, if only its worker could tell it from the message.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
+    /// The name of the queue whose worker made the letter. Several queues may share their dead letters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
     /// It came from the urgent queue.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub urgent: bool,

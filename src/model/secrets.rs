@@ -3,8 +3,11 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::HeaderMap;
 use percent_encoding::percent_decode_str;
+use serde_json::value::RawValue;
+use url::Url;
 
 use super::job::MOST_HEADERS;
 use super::json;
@@ -226,9 +229,57 @@ impl Secrets {
     pub fn add_headers(&mut self, headers: &HeaderMap) {
         for (name, value) in headers {
             if self.is_named(name.as_str()) {
-                credentials(name.as_str(), &String::from_utf8_lossy(value.as_bytes()))
-                    .for_each(|secret| self.add(secret));
+                let value = String::from_utf8_lossy(value.as_bytes());
+                credentials(name.as_str(), &value).for_each(|secret| self.add(secret));
+                self.add_decoded(&value);
             }
+        }
+    }
+
+    /// An API may echo what it has decoded of `Basic`. Many take a key as the name, with no real password.
+    fn add_decoded(&mut self, header: &str) {
+        let encoded = header
+            .split_once(' ')
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
+        let Some(Ok(pair)) = encoded.map(|(_, encoded)| BASE64_STANDARD.decode(encoded.trim()))
+        else {
+            return;
+        };
+        let pair = String::from_utf8_lossy(&pair);
+        let (name, password) = pair.split_once(':').unwrap_or((&pair, ""));
+        self.add(password);
+        if password.len() < SHORTEST || (name.len() >= LONG_ENOUGH && !name.contains('@')) {
+            self.add(name);
+        }
+    }
+
+    /// Those of `read` that are in `url`, but for its host: hiding that would spoil every link in a reply.
+    pub fn add_in_url(&mut self, read: &Secrets, url: &Url) {
+        let host = url.host_str().unwrap_or_default();
+        for secret in &read.values {
+            let lowered = secret.to_lowercase();
+            if lowered.contains(host) {
+                let segments = url.path_segments().into_iter().flatten();
+                segments
+                    .filter(|it| it.len() >= LONG_ENOUGH && secret.contains(it))
+                    .for_each(|it| self.add(it));
+            } else if !host.contains(&lowered) {
+                self.add(secret);
+            }
+        }
+    }
+
+    /// A job's `meta` is its row, which may hold the key that one of its headers was made of.
+    pub fn hidden_in_meta(&self, job: &str, meta: Box<RawValue>) -> Box<RawValue> {
+        let own = Secrets {
+            values: Vec::new(),
+            exempt: self.exempt.clone(),
+        };
+        let own = own.with_job(job);
+        if own.are_in(meta.get()) {
+            json::raw_or_string(&own.scrub(meta.get().into()))
+        } else {
+            meta
         }
     }
 

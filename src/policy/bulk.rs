@@ -53,13 +53,14 @@ impl Capacity {
 
 /// Learns how many jobs a request should hold, and how many requests may be open meanwhile.
 ///
-/// It starts small, so that a mistake costs a few rows, and doubles. A request that has to be halved
+/// It starts small, so that a mistake costs a few rows, and doubles. The second request that has to be halved
 /// ends that. From then on it grows slowly, so a 413 or a file of bad rows costs few requests.
 #[derive(Clone, Copy, Debug)]
 pub struct Sizing {
     most: usize,
     pub jobs: usize,
     is_doubling: bool,
+    has_failed: bool,
     /// The largest request that has passed.
     proven: usize,
     /// Whole successes since the last failure or growth.
@@ -73,6 +74,7 @@ impl Sizing {
             most,
             jobs: most.min(FIRST_SIZE),
             is_doubling: true,
+            has_failed: false,
             proven: 0,
             passes: 0,
             window: if most > 1 { LEAST_WINDOW } else { usize::MAX },
@@ -104,7 +106,7 @@ impl Sizing {
         self.passes = 0;
         if jobs > 1 {
             self.jobs = self.jobs.min(jobs.div_ceil(2));
-            self.is_doubling = is_outage;
+            self.is_doubling = is_outage || !std::mem::replace(&mut self.has_failed, true);
             self.window = self.window.min(open + LEAST_WINDOW);
         }
     }

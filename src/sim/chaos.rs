@@ -223,7 +223,10 @@ async fn scenario(plant: fn(&mut Fleet)) -> Verdict {
             },
         );
     let verdict = verdict.and(promises::the_next_batch_uses_the_limit(&fleet).await);
-    verdict.map_err(|broken| { format!( "{broken} ({tasks} tasks at {per_second}/s, {tenants} tenants, {faults:?}, {network:?}, {way:?}, proxied: {})",
+    verdict.map_err(|broken| {
+        format!(
+            "{broken} ({tasks} tasks at {per_second}/s, {tenants} tenants, {faults:?}, \
+        {network:?}, {way:?}, proxied: {})",
             fleet.is_proxied
         )
     })

@@ -207,6 +207,7 @@ async fn sqs() {
         Sdk::new(config.clone()).queue(name).await.unwrap().calls
     };
     let queue = SqsQueue {
+        name: "jobs".into(),
         queue: open("jobs").await,
         dead_letters: open("dead").await,
         settings: Settings {

@@ -163,6 +163,7 @@ impl FakeSqs {
 
     pub fn queue(&self, task: usize, settings: Settings) -> SqsQueue {
         SqsQueue {
+            name: "jobs".into(),
             queue: Arc::new(FakeSqs {
                 task,
                 ..self.clone()

@@ -83,7 +83,12 @@ pub async fn bad_rows(plant: fn(&mut Fleet)) -> Verdict {
     }
     let verdict =
         promises::the_limit_holds(&fleet).and(promises::good_jobs_are_done(&fleet, bound));
-    verdict.map_err(|broken| format!("{broken} ({tasks} tasks at {per_second}/s: {before} good, {block} x {status}, {after} good)"))
+    verdict.map_err(|broken| {
+        format!(
+            "{broken} ({tasks} tasks at {per_second}/s: {before} good, {block} x \
+        {status}, {after} good)"
+        )
+    })
 }
 
 #[test]

@@ -10,6 +10,7 @@ use super::ecs::{Origin, Service, ServiceName};
 use super::s3::Folder;
 use super::sqs::Sqs;
 use super::table::Dynamo;
+use crate::aws::Secret;
 use crate::engine::clock::Clock;
 use crate::model::error::BadArgument;
 use crate::model::error::{Transient, root_cause};
@@ -108,22 +109,55 @@ impl Clients for Sdk {
         Arc::new(s3::SdkFolder { client, location })
     }
 
-    async fn secret(&self, name: &str) -> Result<String> {
-        let client = self
-            .secrets
-            .get_or_init(|| aws_sdk_secretsmanager::Client::new(&self.config));
-        let label = format!("the secret `{}`", excerpt(name, 200));
-        let reply = client.get_secret_value().secret_id(name).send().await;
-        let reply =
-            reply.map_err(|error| failure("secretsmanager:GetSecretValue", &label, &error))?;
+    async fn secret(&self, name: &str, version: Option<&str>) -> Result<Secret> {
+        let label = label_of_secret(name);
+        let ask = self
+            .secrets()
+            .get_secret_value()
+            .secret_id(name)
+            .set_version_id(version.map(String::from));
+        let reply = ask
+            .send()
+            .await
+            .map_err(|error| failure("secretsmanager:GetSecretValue", &label, &error))?;
         ensure!(
             reply.secret_binary.is_none(),
             "{label} is binary, and must be text"
         );
-        reply
-            .secret_string
-            .with_context(|| format!("{label} has no value"))
+        Ok(Secret {
+            text: reply
+                .secret_string
+                .with_context(|| format!("{label} has no value"))?,
+            version: reply.version_id.unwrap_or_default(),
+        })
     }
+
+    async fn put_secret(&self, name: &str, secret: &Secret) -> Result<()> {
+        let ask = self
+            .secrets()
+            .put_secret_value()
+            .secret_id(name)
+            .secret_string(&secret.text)
+            .client_request_token(&secret.version);
+        ask.send().await.map(drop).map_err(|error| {
+            failure(
+                "secretsmanager:PutSecretValue",
+                &label_of_secret(name),
+                &error,
+            )
+        })
+    }
+}
+
+impl Sdk {
+    fn secrets(&self) -> &aws_sdk_secretsmanager::Client {
+        self.secrets
+            .get_or_init(|| aws_sdk_secretsmanager::Client::new(&self.config))
+    }
+}
+
+fn label_of_secret(name: &str) -> String {
+    format!("the secret `{}`", excerpt(name, 200))
 }
 
 const ATTEMPTS: u32 = 2;

@@ -139,6 +139,7 @@ impl SqsApi for SdkQueue {
             .message_system_attribute_names(System::ApproximateReceiveCount)
             .message_system_attribute_names(System::ApproximateFirstReceiveTimestamp)
             .message_system_attribute_names(System::SentTimestamp)
+            .message_system_attribute_names(System::DeadLetterQueueSourceArn)
             .message_system_attribute_names(System::MessageGroupId)
             .message_system_attribute_names(System::AwsTraceHeader);
         let reply = ask.send().await;
@@ -382,6 +383,7 @@ fn incoming(raw: types::Message) -> Message {
         receipt: raw.receipt_handle.unwrap_or_default(),
         receive_count: number(System::ApproximateReceiveCount).unwrap_or(1) as u32,
         first_received: Time(0) + ms(number(System::ApproximateFirstReceiveTimestamp).unwrap_or(0)),
+        moved_from: system.remove(&System::DeadLetterQueueSourceArn),
         group: system.remove(&System::MessageGroupId),
         trace: system.remove(&System::AwsTraceHeader),
         ..Message::new(

@@ -15,6 +15,7 @@ use super::terminal::say;
 use super::{Exit, Unfinished, drain};
 use crate::aws::cloud::Cloud;
 use crate::aws::dead_letters::Scan;
+use crate::aws::sqs::name_of;
 use crate::engine::fleet::batches::{self, Count};
 use crate::engine::fleet::report;
 use crate::files::state::StateFile;
@@ -146,7 +147,8 @@ async fn discard(filter: &Filter, all: bool) -> Result<Exit> {
         .await?
     else {
         bail!(
-            "a state file's dead jobs are its results, and raise no alarm\nhint: to be rid of one, take its row out of the file"
+            "a state file's dead jobs are its results, and raise no alarm\n\
+             hint: to be rid of one, take its row out of the file"
         );
     };
     let mut unmet = filter.ids();
@@ -249,10 +251,21 @@ async fn scan(
     let mut scan = Scan::begin(cloud.dead_letters().await?).await?;
     let stop = drain::catch_signals()?.stop;
     let scanned = async {
+        let mut foreign = 0;
         while !stop.is_cancelled()
             && let Some(letters) = scan.next().await?
         {
-            each(&mut scan, letters).await?;
+            let (own, others): (Vec<_>, Vec<_>) = letters
+                .into_iter()
+                .partition(|letter| is_own(letter, cloud));
+            foreign += others.len() as u64;
+            each(&mut scan, own).await?;
+        }
+        if foreign > 0 {
+            say(format!(
+                "left alone {} of other queues",
+                plural(foreign, "dead letter")
+            ));
         }
         anyhow::Ok(if stop.is_cancelled() || scan.is_incomplete {
             Exit::Unfinished
@@ -263,6 +276,19 @@ async fn scan(
     let scanned = scanned.await;
     let ended = scan.end().await;
     scanned.and_then(|exit| ended.map(|()| exit))
+}
+
+/// A letter that names no queue may be anyone's, and is taken for this one's.
+fn is_own(letter: &Message, cloud: &Cloud) -> bool {
+    let named = letter
+        .stamp
+        .dead
+        .as_ref()
+        .and_then(|death| death.queue.as_deref());
+    let Some(source) = letter.moved_from.as_deref().map(name_of).or(named) else {
+        return true;
+    };
+    source == cloud.names.queue || cloud.urgent_name() == Some(source)
 }
 
 async fn redrive(cloud: &Cloud, filter: &Filter, new_keys: bool) -> Result<Exit> {

@@ -16,7 +16,7 @@ pub struct CertificateFlags {
     ca_cert: Option<String>,
     /// A client certificate, given as --ca-cert is; it may hold its key too
     #[arg(long, value_name = "PEM")]
-    client_cert: Option<String>,
+    pub client_cert: Option<String>,
     /// The client certificate's private key, given as --ca-cert is
     #[arg(long, value_name = "PEM")]
     client_key: Option<String>,

@@ -1,17 +1,23 @@
 //! What each request carries to prove who sends it, and whom it trusts.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use http::HeaderName;
+use http::header::AUTHORIZATION;
 
 use super::certificates::CertificateFlags;
 use crate::cli::layers::Typed;
 use crate::files::input::placeholders;
 use crate::files::state::SALTED;
-use crate::http::credentials::{self, oauth};
+use crate::http::credentials::{self, Turns, oauth};
+use crate::http::target::url_for;
 use crate::http::template::{Place, Reference, Template};
 use crate::http::tls::Tls;
 use crate::model::allow::{Allowed, Doubt};
 use crate::model::job::{MOST_HEADERS, header};
 use crate::model::secrets::Secrets;
+
+const FIXED_TOKEN: &str = "a token server may replace the refresh token each time it is used, and the new one would be lost; \
+    give --oauth-refresh-token as ${file:PATH} or ${aws:SECRET#field}";
 
 // Secrets are plain strings here, because clap quotes a value that it cannot parse.
 #[derive(clap::Args)]
@@ -23,6 +29,14 @@ pub struct CredentialFlags {
     /// Added to each request's URL as it is sent, and stored nowhere; its value is filled as a --header's is; repeatable
     #[arg(long, value_name = "NAME=VALUE")]
     query: Vec<String>,
+    /// Basic authentication; its value is filled as a --header's is
+    #[arg(
+        short = 'u',
+        long,
+        value_name = "NAME:SECRET",
+        conflicts_with = "oauth_token_url"
+    )]
+    user: Option<String>,
     /// A header or variable whose value need not be hidden in results; repeatable
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     not_secret: Vec<String>,
@@ -37,7 +51,7 @@ pub struct CredentialFlags {
     /// The OAuth client's secret; best given as DRAINER_OAUTH_CLIENT_SECRET, or as ${NAME}
     #[arg(long, value_name = "SECRET")]
     oauth_client_secret: Option<String>,
-    /// Get tokens with this refresh token; with {tenant} in it, each tenant has its own
+    /// Get tokens with the refresh token at ${file:PATH} or ${aws:SECRET#field}, where its successor is written; with {tenant} in it, each tenant has its own
     #[arg(long, value_name = "TOKEN")]
     oauth_refresh_token: Option<String>,
     /// The scopes to ask for, separated by spaces
@@ -54,6 +68,15 @@ pub struct CredentialFlags {
         ignore_case = true
     )]
     oauth_auth: oauth::Placement,
+    /// Where the API expects the token
+    #[arg(
+        long,
+        default_value = "Authorization: Bearer {token}",
+        value_name = "'NAME: {token}'"
+    )]
+    oauth_header: String,
+    #[arg(skip)]
+    pub turns: Turns,
 }
 
 impl CredentialFlags {
@@ -63,12 +86,11 @@ impl CredentialFlags {
 
     /// The headers' names, and the query with all that is no secret filled in.
     pub fn stated(&self) -> Result<Typed> {
-        let credentials::Settings {
-            headers,
-            query,
-            secrets,
-            ..
-        } = self.settings(&Tls::default())?;
+        let (headers, query, secrets) = (
+            self.headers()?,
+            parameters("--query", &self.query)?,
+            self.secrets(),
+        );
         let variable = |reference: Reference| match reference.place {
             Place::Variable(name) => std::env::var(&name)
                 .ok()
@@ -116,6 +138,7 @@ impl CredentialFlags {
         let flags = [
             ("header", Vec::from_iter(&self.header)),
             ("query", Vec::from_iter(&self.query)),
+            ("user", Vec::from_iter(&self.user)),
             (
                 "oauth-client-id",
                 client
@@ -159,38 +182,84 @@ impl CredentialFlags {
         })
     }
 
+    pub fn has_content_type(&self) -> bool {
+        self.headers()
+            .is_ok_and(|headers| headers.iter().any(|(name, _)| name == "content-type"))
+    }
+
+    pub fn rotates_in_aws(&self, allowed: &Allowed) -> bool {
+        let is_in_aws = |token: &String| token.starts_with("${aws:");
+        self.oauth_refresh_token.as_ref().is_some_and(is_in_aws)
+            && !allowed.0.contains(&Doubt::FixedToken)
+    }
+
+    pub fn has_certificate(&self) -> bool {
+        self.certificates.client_cert.is_some()
+    }
+
     pub async fn tls(&self) -> Result<Tls> {
         self.certificates.read().await
     }
 
-    pub fn settings(&self, tls: &Tls) -> Result<credentials::Settings> {
-        let mut settings = credentials::Settings {
-            oauth: self.oauth(tls)?,
+    pub fn settings(&self, tls: &Tls, allowed: &Allowed) -> Result<credentials::Settings> {
+        let settings = credentials::Settings {
+            target: None,
+            headers: self.headers()?,
+            query: parameters("--query", &self.query)?,
+            user: self
+                .user
+                .as_deref()
+                .map(|user| template("--user", user))
+                .transpose()?,
+            oauth: self.oauth(tls, allowed)?,
+            allowed: allowed.clone(),
             secrets: self.secrets(),
-            ..Default::default()
         };
+        ensure!(
+            self.user
+                .as_ref()
+                .is_none_or(|user| user.contains([':', '$'])),
+            "--user has no colon\nhint: write --user 'NAME:${{SECRET}}', or 'KEY:' if there is no password"
+        );
+        let taken = settings
+            .oauth
+            .as_ref()
+            .map(|oauth| &oauth.header.0)
+            .or(self.user.as_ref().map(|_| &AUTHORIZATION));
+        if let Some((name, _)) = settings
+            .headers
+            .iter()
+            .find(|(name, _)| Some(name) == taken)
+        {
+            bail!(
+                "--header {name} would replace the OAuth token or --user\nhint: give one or the other"
+            );
+        }
+        if let Some(Ok(url)) = self
+            .oauth_token_url
+            .as_deref()
+            .map(|url| url_for(url, None))
+        {
+            settings
+                .check_encrypted(&url)
+                .map_err(|cause| anyhow!("--oauth-token-url: {cause}"))?;
+        }
+        Ok(settings)
+    }
+
+    fn headers(&self) -> Result<Vec<(HeaderName, Template)>> {
         ensure!(
             self.header.len() <= MOST_HEADERS,
             "--header is given more than {MOST_HEADERS} times"
         );
-        for line in &self.header {
-            let (name, value) = line
-                .split_once(':')
-                .context("--header has no colon\nhint: write --header 'Name: value'")?;
-            let name = header(name, "")
-                .map_err(|cause| anyhow!("--header: {cause}"))?
-                .name;
-            ensure!(
-                name != "authorization" || settings.oauth.is_none(),
-                "--header Authorization would replace the OAuth token\nhint: give one or the other"
-            );
-            settings.headers.push((name, template("--header", value)?));
-        }
-        settings.query = parameters("--query", &self.query)?;
-        Ok(settings)
+        let read = |line: &String| {
+            let (name, value) = header_line("--header", line)?;
+            Ok((name, template("--header", value)?))
+        };
+        self.header.iter().map(read).collect()
     }
 
-    fn oauth(&self, tls: &Tls) -> Result<Option<oauth::Settings>> {
+    fn oauth(&self, tls: &Tls, allowed: &Allowed) -> Result<Option<oauth::Settings>> {
         let Some(url) = &self.oauth_token_url else {
             return Ok(None);
         };
@@ -211,7 +280,26 @@ impl CredentialFlags {
             );
         };
 
+        let can_take_successor = |token: &Template| {
+            token
+                .sole(None)
+                .is_some_and(|it| matches!(it.place, Place::File(_) | Place::Aws(_)))
+        };
+        let is_fixed = allowed.check(Doubt::FixedToken, || FIXED_TOKEN.into());
+        if refresh_token
+            .as_ref()
+            .is_some_and(|token| !can_take_successor(token))
+        {
+            is_fixed.clone().map_err(anyhow::Error::msg)?;
+        }
+        let (name, value) = header_line("--oauth-header", &self.oauth_header)?;
+        ensure!(
+            value.contains(oauth::TOKEN),
+            "--oauth-header has no {{token}}\nhint: write it as in 'X-Access-Token: {{token}}'"
+        );
         Ok(Some(oauth::Settings {
+            header: (name, value.into()),
+            turns: is_fixed.is_err().then(|| self.turns.clone()),
             token_url: url.clone(),
             grant: oauth::Grant {
                 client_id,
@@ -224,6 +312,18 @@ impl CredentialFlags {
             tls: tls.identified.clone(),
         }))
     }
+}
+
+fn header_line<'a>(flag: &str, line: &'a str) -> Result<(HeaderName, &'a str)> {
+    let (name, value) = line
+        .split_once(':')
+        .with_context(|| format!("{flag} has no colon\nhint: write {flag} 'Name: value'"))?;
+    Ok((
+        header(name, "")
+            .map_err(|cause| anyhow!("{flag}: {cause}"))?
+            .name,
+        value,
+    ))
 }
 
 fn parameters(flag: &str, lines: &[String]) -> Result<Vec<(String, Template)>> {

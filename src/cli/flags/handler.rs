@@ -28,7 +28,8 @@ use crate::model::pointer::Pointer;
 use crate::model::time::{ms, secs};
 use crate::policy::replies::rules::Rules;
 
-const NO_HANDLER: &str = "nothing says what to do with a job\nhint: give --base-url https://api.example.com, or --forward or --exec";
+const NO_HANDLER: &str = "nothing says what to do with a job\n\
+    hint: give --base-url https://api.example.com, or --forward or --exec";
 
 // URLs are plain strings here, because clap quotes a value that it cannot parse, password and all.
 #[derive(clap::Args)]
@@ -50,7 +51,7 @@ pub struct HandlerFlags {
     #[arg(long, default_value = defaults::PROXY_WAIT, value_name = "TIME", value_parser = duration(ms(100), secs(3600)))]
     proxy_wait: Duration,
     #[command(flatten)]
-    credentials: CredentialFlags,
+    pub credentials: CredentialFlags,
     /// Send a body that is an object as a form, as in a[b]=1&tags[0]=x
     #[arg(long, help_heading = "Requests")]
     form: bool,
@@ -207,6 +208,11 @@ impl HandlerFlags {
                 }
                 (None, _, Some(url), _) => {
                     let url = http_url(url).map_err(|cause| anyhow!("--forward: {cause}"))?;
+                    if wire.credentials.has_secrets() {
+                        wire.credentials
+                            .check_encrypted(&url)
+                            .map_err(|cause| anyhow!("--forward: {cause}"))?;
+                    }
                     Arc::new(Forward::new(url, worker.queue, wire, clock)?)
                 }
                 (None, _, _, Some(command)) => Arc::new(Exec::new(
@@ -220,7 +226,13 @@ impl HandlerFlags {
     }
 
     async fn wire(&self, worker: Surroundings<'_>) -> Result<wire::Settings> {
-        let mut wire = wire(&self.credentials, &self.replies, worker.slots).await?;
+        let mut wire = wire(
+            &self.credentials,
+            &self.replies,
+            worker.slots,
+            worker.allowed,
+        )
+        .await?;
         wire.counts_tokens = worker.counts_tokens;
         wire.rules.required.clone_from(&self.require);
 
@@ -250,6 +262,7 @@ pub struct Surroundings<'a> {
     pub queue: &'a str,
     pub slots: usize,
     pub counts_tokens: bool,
+    pub allowed: &'a Allowed,
     pub clock: &'a Clock,
 }
 
@@ -261,10 +274,11 @@ pub async fn wire(
     credentials: &CredentialFlags,
     replies: &ReplyFlags,
     slots: usize,
+    allowed: &Allowed,
 ) -> Result<wire::Settings> {
     let tls = credentials.tls().await?;
     Ok(wire::Settings {
-        credentials: credentials.settings(&tls)?,
+        credentials: credentials.settings(&tls, allowed)?,
         tls,
         rules: replies.rules(),
         max_body: replies.max_body(),

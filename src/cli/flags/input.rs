@@ -7,11 +7,13 @@ use clap::value_parser;
 use encoding_rs::Encoding;
 use tracing::warn;
 
-use super::{RowFlags, name};
+use super::{HandlerFlags, RowFlags, name};
 use crate::cli::progress::Progress;
 use crate::cli::terminal::say;
 use crate::files::input::source::{Source, has_extension};
-use crate::files::input::{self, Condition, HiddenRows, Layout, NO_SEPARATOR, Shape, Staged};
+use crate::files::input::{
+    self, Condition, HiddenRows, Layout, NO_SEPARATOR, Shape, Staged, Terms,
+};
 use crate::model::envelope::Envelope;
 use crate::model::message::nonce;
 use crate::model::text::shown;
@@ -54,11 +56,14 @@ pub struct InputFlags {
 }
 
 impl InputFlags {
-    /// `is_opaque` if the jobs are messages for the user's own code.
-    pub async fn read(&self, is_opaque: bool, is_bulk: bool) -> Result<Staged> {
+    /// `is_opaque` if the jobs are messages for the user's own code. `handler` is set if this process sends them.
+    pub async fn read(&self, is_opaque: bool, handler: Option<&HandlerFlags>) -> Result<Staged> {
         let settings = input::Settings {
             shape: self.rows.shape(is_opaque)?,
-            terms: self.rows.terms(self.envelope),
+            terms: Terms {
+                has_content_type: handler.is_some_and(|it| it.credentials.has_content_type()),
+                ..self.rows.terms(self.envelope)
+            },
             hidden_rows: self.hidden_rows,
             envelope: self.envelope,
             layout: Layout {
@@ -68,7 +73,9 @@ impl InputFlags {
             encoding: self.encoding,
             sheet: self.sheet.clone(),
             conditions: self.conditions.clone(),
-            order: self.rows.order(is_opaque, is_bulk)?,
+            order: self
+                .rows
+                .order(is_opaque, handler.is_some_and(|it| it.bulk.is_on()))?,
         };
         let name = shown(&self.file);
         let is_table = ["csv", "tsv"]
@@ -76,7 +83,9 @@ impl InputFlags {
             .any(|kind| has_extension(&self.file, kind));
         ensure!(
             !(is_table && matches!(settings.shape, Shape::Opaque)),
-            "each line of `{name}` would be a job as it stands, the header too\nhint: give --id-column, and your code gets each row as JSON; for plain lines, give - and pipe the file in"
+            "each line of `{name}` would be a job as it stands, the header too\n\
+             hint: give --id-column, and your code gets each row as JSON; for plain \
+             lines, give - and pipe the file in"
         );
         let source = Source::open(&self.file).await?;
         let mut progress = Progress::new();
@@ -92,12 +101,7 @@ impl InputFlags {
         if staged.count == 0 && !self.conditions.is_empty() {
             warn!("no row of `{name}` matches --where");
         } else if staged.count == 0 {
-            let hint = if staged.layout.is_some() {
-                "; a table needs a header, and then its rows"
-            } else {
-                "; check that it is the right file"
-            };
-            warn!("`{name}` holds no jobs{hint}");
+            say(format!("`{name}` holds no jobs"));
         }
         Ok(staged)
     }

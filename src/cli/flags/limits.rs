@@ -14,7 +14,7 @@ const MOST_QUOTAS: usize = 8;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Limits")]
 pub struct LimitFlags {
-    /// The API's limit, such as 10/s, 600/m or 100/10s, or `unlimited`; requests are evenly spaced [required]
+    /// The API's limit, such as 10/s, 600/m or 100/10s, or `unlimited`; requests are evenly spaced [required, unless there is a --quota]
     #[arg(long, value_name = "RATE")]
     rate: Option<Limit>,
     /// The share of each limit left unused, for timer and network jitter
@@ -32,7 +32,6 @@ pub struct LimitFlags {
     /// What a request with no `cost` costs; `tokens` is a quarter of its body's characters, plus its max_tokens
     #[arg(long, value_name = "KIND", ignore_case = true)]
     cost: Option<Cost>,
-
     /// A cap on open requests, across the fleet
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     max_in_flight: Option<u32>,
@@ -53,7 +52,11 @@ impl LimitFlags {
     pub fn settings(&self) -> Result<Settings> {
         let limit = self
             .rate
-            .context("--rate is required\nhint: give the API's limit, such as --rate 10/s, or --rate unlimited")?;
+            .or((!self.quota.is_empty()).then_some(Limit(None)))
+            .context(
+                "--rate is required\n\
+            hint: give the API's limit, such as --rate 10/s, or --rate unlimited",
+            )?;
         ensure!(
             self.burst == 1 || limit.0.is_some(),
             idle("--burst", "a --rate other than unlimited")
@@ -87,7 +90,6 @@ impl LimitFlags {
             quotas,
             max_in_flight,
             tenants: self.tenants()?,
-
             counts_tokens: self.cost == Some(Cost::Tokens),
         })
     }

@@ -29,7 +29,6 @@ pub struct OutputFlags {
     /// `sheet` is the input's own rows with their outcomes; `xlsx` is the same as a workbook; all but `jsonl` are written when the run stops [default: jsonl, or xlsx for NAME.xlsx]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     format: Option<Format>,
-
     /// A field of the reply, as in customer=/data/id, in place of all of it; repeatable
     #[arg(long, value_name = "NAME=/POINTER")]
     select: Vec<Field>,
@@ -58,7 +57,7 @@ impl OutputFlags {
             "--select reads a reply's body, and with --save that is in a file\nhint: give one or the other"
         );
         Selection::new(&self.select, None)?;
-        let format = Format::of(self.format, &self.out)?;
+        let format = self.format()?;
         match &self.out {
             Location::File(out) => ensure!(
                 !kept.iter().any(|kept| is_same_file(out, kept)),
@@ -70,23 +69,22 @@ impl OutputFlags {
             }
             Location::Nowhere => ensure!(
                 self.format.is_none() && self.select.is_empty(),
-                "--out none writes nothing, so --format and --select would do nothing\nhint: leave them out, or give --out a place"
+                "--out none writes nothing, so --format and --select would do nothing\n\
+                 hint: leave them out, or give --out a place"
             ),
             Location::S3(_) | Location::Standard => {}
-        }
-        if format == Format::Jsonl && self.out.looks_like_a_sheet() {
-            tracing::warn!(
-                "--out gets JSON Lines, whatever it is called; for CSV, add --format sheet"
-            );
         }
         Ok(())
     }
 
+    fn format(&self) -> Result<Format> {
+        let implied = self.out.has_extension(&["csv"]).then_some(Format::Sheet);
+        Format::of(self.format.or(implied), &self.out)
+    }
+
     /// Whether it takes replies apart.
     pub fn shows_fields(&self) -> bool {
-        self.format.is_some_and(Format::is_sheet)
-            || self.out.is_workbook()
-            || !self.select.is_empty()
+        self.format().is_ok_and(Format::is_sheet) || !self.select.is_empty()
     }
 
     pub async fn open(&self, items: Option<Pointer>, clock: &Clock) -> Result<Output> {
@@ -94,7 +92,7 @@ impl OutputFlags {
         let mut output = Output {
             sink: None,
             table: None,
-            format: Format::of(self.format, &self.out)?,
+            format: self.format()?,
             out: self.out.clone(),
             selection: selection.clone(),
         };

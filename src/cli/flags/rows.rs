@@ -18,18 +18,24 @@ const LARGEST_TEMPLATE: u64 = 1 << 20;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Rows")]
 pub struct RowFlags {
-    /// Make a request of each row, as in '/users/{id}?name={name}'
+    /// Make a request of each row, as in '/users/{id}?name={name}'; a whole URL needs no --base-url
     #[arg(long, value_name = "URL")]
     url_template: Option<UrlTemplate>,
     /// The method for --url-template [default: GET, or POST with a body]
-    #[arg(long)]
+    #[arg(short = 'X', long)]
     method: Option<String>,
     /// With --url-template, send each row as the JSON body
     #[arg(long)]
     row_as_body: bool,
-    /// With --url-template, the body as JSON or @FILE; as in '{"name": "{name}", "age": "{age:number}"}'; {file:PATH} is that file's text
-    #[arg(long, value_name = "JSON", conflicts_with = "row_as_body")]
-    body_template: Option<String>,
+    /// With --url-template, the body as JSON, XML, a form's name={column} or @FILE; as in '{"name": "{name}", "age": "{age:number}"}'; {file:PATH} is that file's text; repeat it for a form's fields
+    #[arg(
+        short = 'd',
+        long,
+        value_name = "BODY",
+        conflicts_with = "row_as_body",
+        allow_hyphen_values = true
+    )]
+    body_template: Vec<String>,
     /// With --url-template, a header from the row; it is stored with the job; repeatable
     #[arg(long, value_name = "'NAME: {COLUMN}'")]
     header_template: Vec<String>,
@@ -63,7 +69,7 @@ impl RowFlags {
         Terms {
             allowed: self.allowed(),
             takes_envelopes: envelope == Some(Envelope::None),
-            has_decimal_commas: false,
+            ..Terms::default()
         }
     }
 
@@ -72,7 +78,8 @@ impl RowFlags {
         let has_url = self.url_template.is_some();
         ensure!(
             !(is_opaque && has_url),
-            "--url-template makes requests, and your own code makes its own\nhint: leave it out; with --id-column, your code gets each row as JSON"
+            "--url-template makes requests, and your own code makes its own\n\
+             hint: leave it out; with --id-column, your code gets each row as JSON"
         );
         let has_rows = has_url || self.columns().iter().any(|(_, column)| column.is_some());
         if !has_rows {
@@ -86,12 +93,10 @@ impl RowFlags {
         Ok(Shape::Row(Box::new(Recipe {
             url: self.url_template.clone(),
             method: job.method,
-            body: match &self.body_template {
-                Some(template) => {
-                    Body::Template(body_template(template).context("--body-template")?)
-                }
-                None if self.row_as_body => Body::WholeRow,
-                None => Body::None,
+            body: match &self.body_template[..] {
+                [] if self.row_as_body => Body::WholeRow,
+                [] => Body::None,
+                parts => Body::Template(body_template(parts).context("--body-template")?),
             },
             headers: self.header_templates().context("--header-template")?,
             id_column: self.id_column.clone(),
@@ -152,9 +157,12 @@ impl RowFlags {
     }
 }
 
-fn body_template(given: &str) -> Result<BodyTemplate> {
-    let text = given.strip_prefix('@').map_or(Ok(given.into()), read_text);
-    text.and_then(|text| BodyTemplate::parse(&text, &read_text))
+/// As in curl, several parts are joined with `&`.
+fn body_template(parts: &[String]) -> Result<BodyTemplate> {
+    let text = |part: &String| part.strip_prefix('@').map_or(Ok(part.clone()), read_text);
+    let parts = parts.iter().map(text).collect::<Result<Vec<_>, _>>();
+    parts
+        .and_then(|parts| BodyTemplate::parse(&parts.join("&"), &read_text))
         .map_err(anyhow::Error::msg)
 }
 

@@ -2,12 +2,10 @@
 
 pub mod batches;
 pub mod cancelled;
-
 pub mod election;
 pub mod health;
 pub mod metrics;
 pub mod observe;
-
 pub mod report;
 
 pub mod status;

@@ -75,7 +75,7 @@ impl Held {
             piece: summary.piece,
             parts: summary.parts.map(Arc::from),
             received_at: now,
-            _bytes: bytes.count(message.body.len() + overhead),
+            _bytes: bytes.count(message.size() + overhead),
             message: Arc::new(message),
             stamp,
         }

@@ -22,9 +22,6 @@ pub use self::output::{MaxBody, Output, SMALL};
 
 use super::connection::{Connection, Pool};
 use super::gate::Gate;
-use crate::model::write::Write;
-use crate::policy::failures::ticket::{Outcome, Role};
-
 use crate::model::cause::Cause;
 use crate::model::fault::{Failure, Fault, Reach};
 use crate::model::job::{Opaque, fingerprint};
@@ -33,7 +30,9 @@ use crate::model::message::{Message, Step};
 use crate::model::secrets::Secrets;
 use crate::model::tenant::Tenant;
 use crate::model::time::Time;
+use crate::model::write::Write;
 use crate::policy::bulk::Piece;
+use crate::policy::failures::ticket::{Outcome, Role};
 
 /// What can be known of a message without sending it.
 #[derive(Debug, Default)]

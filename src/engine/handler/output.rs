@@ -59,7 +59,6 @@ impl Output {
             status,
             truncated: text.len() > most,
             redacted: body != kept,
-
             body: Some(body).filter(|body| !body.is_empty()),
             ..Output::default()
         }

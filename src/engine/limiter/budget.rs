@@ -97,7 +97,6 @@ pub struct State<P> {
     pub open: usize,
     limit: Limit,
     ceiling: Option<f64>,
-
     trouble_at: Option<Time>,
     warned_at: Time,
     broken: Option<String>,
@@ -254,7 +253,6 @@ impl<P: Pace> Budget<P> {
             open: 0,
             limit: settings.limit,
             ceiling: None,
-
             trouble_at: None,
             warned_at: Time(0),
             broken: None,
@@ -309,7 +307,8 @@ impl<P: Pace> Budget<P> {
         if now - state.warned_at >= secs(10) {
             state.warned_at = now;
             warn!(
-                "sending nothing for {}: a task's clock is that far ahead of this one's; restart the task whose clock was wrong",
+                "sending nothing for {}: a task's clock is that far ahead of this one's; \
+                 restart the task whose clock was wrong",
                 span(ahead)
             );
         }

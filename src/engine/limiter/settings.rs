@@ -12,9 +12,11 @@ use crate::policy::limits::quota::{Amount, Quota, Unit};
 use crate::policy::limits::rate::{Headroom, Limit, Rate, Spacing};
 use crate::policy::limits::tenant::TenantLimits;
 
-pub const COSTLESS: &str = "so --cost-quota counts 1 for a job; give jobs a `cost`, name its column with --cost-column, or give --cost tokens";
+pub const COSTLESS: &str = "so --cost-quota counts 1 for a job; give jobs a `cost`, name its column \
+    with --cost-column, or give --cost tokens";
 
-pub const TENANTLESS: &str = "so only --rate limits such a job; give jobs a `tenant`, or name its column with --tenant-column";
+pub const TENANTLESS: &str = "so only --rate limits such a job; give jobs a `tenant`, or name its \
+    column with --tenant-column";
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -77,6 +79,9 @@ impl Settings {
 
     /// One task's part of each limit under `--share`, rounded down.
     pub fn divided(&self, tasks: u32) -> Result<Settings> {
+        if tasks == 1 {
+            return Ok(self.clone());
+        }
         if let Some(quota) = self.quotas.first() {
             let flag = if quota.unit == Unit::Cost {
                 "--cost-quota"

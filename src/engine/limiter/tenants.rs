@@ -188,7 +188,6 @@ impl Tenants {
             }
             Box::new(Entry {
                 account,
-
                 renewal: Time::NEVER,
             })
         });

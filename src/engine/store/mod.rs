@@ -140,6 +140,10 @@ pub mod keys {
         format!("alive#{queue}#{task}")
     }
 
+    pub fn grant(place: &str) -> String {
+        format!("grant#{place}")
+    }
+
     pub fn files(queue: &str, batch: &str) -> String {
         format!("batch#{queue}#{batch}#files")
     }

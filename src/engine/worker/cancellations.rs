@@ -5,10 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::calls::Calls;
-use crate::engine::handler::Held;
-
 use super::settings::Notices;
 use crate::engine::fleet::cancelled::Cancelled;
+use crate::engine::handler::Held;
 use crate::engine::store::Document;
 use crate::model::error::is_transient;
 use crate::model::time::{Time, ms};

@@ -233,21 +233,26 @@ impl Judging {
         output: &Output,
         now: Time,
     ) {
-        self.meter.emit(Event::Retrying {
-            job: request.first().about(),
-            attempt: history.failures + 1,
-            cause,
-            after: Duration::ZERO,
-        });
-        request.note(output.as_try(&cause.text, now));
+        self.note_halving(&mut request, cause, output, now);
         request.set_history(history);
         request.hop = Hop::default();
         self.onward.extend(request.halves().map(Onward::AtOnce));
     }
 
+    fn note_halving(&self, request: &mut Request, cause: &Cause, output: &Output, now: Time) {
+        self.meter.emit(Event::Retrying {
+            job: request.first().about(),
+            attempt: request.history().failures + 1,
+            cause,
+            after: Duration::ZERO,
+        });
+        request.note(output.as_try(&cause.text, now));
+    }
+
     /// Its jobs may be with several workers, so each goes back to the queue with the name of its half.
     fn halve_operation(&mut self, mut request: Request, output: &Output, now: Time) {
-        request.note(output.as_try("the operation that it shared with other jobs failed", now));
+        let cause = Cause::from("the operation that it shared with other jobs failed");
+        self.note_halving(&mut request, &cause, output, now);
         for stamp in request.stamps() {
             if let Some(Step {
                 url,

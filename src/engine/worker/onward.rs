@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::request::Request;
 use crate::engine::handler::{Held, Output};
+use crate::model::json;
 use crate::model::message::Stamp;
-use crate::model::record::Ending;
+use crate::model::record::{Ending, Record};
 use crate::model::time::Time;
 use crate::policy::failures::throttles::Place;
 
@@ -57,6 +58,32 @@ impl Ended {
         match self.error {
             Some(_) => Ending::Dead,
             None => Ending::Done,
+        }
+    }
+
+    /// With the result of an identical job.
+    pub fn like(job: Arc<Held>, result: Record) -> Ended {
+        let is_base64 = result.encoding.is_some();
+        let is_text = result.truncated || is_base64;
+        let output = Output {
+            status: result.status,
+            body: result.body.map(|body| {
+                if is_text {
+                    json::plain_text(&body)
+                } else {
+                    body.get().into()
+                }
+            }),
+            is_base64,
+            final_url: result.final_url,
+            truncated: result.truncated,
+            redacted: result.redacted,
+            ..Output::default()
+        };
+        Ended {
+            job,
+            error: result.error,
+            output,
         }
     }
 

@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::calls::Calls;
-
 use super::leases::Leases;
 use super::retry_state::RetryState;
 use super::settings::{Parts, Settings};

@@ -116,6 +116,7 @@ impl Recorder {
             status: output.status,
             id: (job.stamp.id.is_none() && job.id != job.stamp.key).then(|| job.id.clone()),
             urgent: job.message.is_urgent,
+            queue: None,
             reply: output
                 .body
                 .as_deref()

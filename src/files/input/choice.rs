@@ -121,7 +121,8 @@ impl Choice {
                 {
                     let (value, other) = (excerpt(value, 80), excerpt(other, 80));
                     return Err(format!(
-                        "--where has `{value}`, and the column `{name}` has only `{other}`\nhint: write it in the same letter case"
+                        "--where has `{value}`, and the column `{name}` has only `{other}`\n\
+                         hint: write it in the same letter case"
                     ));
                 }
             }

@@ -7,7 +7,8 @@ use super::problem::Problem;
 pub const LONGEST: usize = 1 << 20;
 pub const TOO_LONG: &str =
     "it is longer than 1 MiB, the most that one job may be; send a link to large data instead";
-pub const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8, or name its encoding, as in --encoding windows-1252 or utf-16";
+pub const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8, or name its encoding, as \
+    in --encoding windows-1252 or utf-16";
 
 /// Yields each line with its number. A problem is the last thing yielded.
 pub struct Lines<R> {

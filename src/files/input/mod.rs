@@ -43,9 +43,14 @@ use crate::model::text::{excerpt, plural, shown};
 use crate::model::write::Order;
 
 const SCRATCH: &str = "cannot keep the jobs in the temporary folder (TMPDIR)";
-const WHICH_ORDER: &str = "hint: give --order strict if they write to one record, or --order any if the API takes every record there";
-const DONE_BEFORE: &str = "its outcome is `done` already; to leave such rows out, give --where outcome=dead, or for a next step --where outcome=done";
-const HIDDEN_ROW: &str = "the row is hidden or filtered out; give --hidden-rows skip to leave such rows out, or --hidden-rows send";
+const WHICH_ORDER: &str = "hint: give --order strict if they write to one record, or --order any if \
+    the API takes every record there";
+const DONE_BEFORE: &str = "its outcome is `done` already; to leave such rows out, give --where \
+    outcome=dead, or for a next step --where outcome=done";
+const HIDDEN_ROW: &str = "the row is hidden or filtered out; give --hidden-rows skip to leave such \
+    rows out, or --hidden-rows send";
+const HIDDEN_COLUMN: &str =
+    "is hidden; show it or delete it, or name the columns to send in --body-template";
 const NOT_A_TABLE: &str =
     "--header-line and --separator are for CSV and TSV, and this is JSON; leave them out";
 
@@ -84,7 +89,9 @@ pub fn read(
 
     ensure!(
         !head.is_empty(),
-        "`{}` has no bytes, as a failed export leaves it\nhint: check what made it; a batch of no jobs is a header alone, or an empty line",
+        "`{}` has no bytes, as a failed export leaves it\n\
+         hint: check what made it; a batch of no jobs is a header alone, or an \
+         empty line",
         shown(path)
     );
 
@@ -317,7 +324,7 @@ impl Reading<'_> {
             }
             shortfall.map_or(Ok(()), |cause| allowed.check(Doubt::Totals, || cause))?;
             let hidden = hidden.into_iter().filter(|column| !sent.names(column));
-            let hidden = hidden.map(|column| (column, "is hidden; show it or delete it, or name the columns to send in --body-template".into()));
+            let hidden = hidden.map(|column| (column, HIDDEN_COLUMN.into()));
             if let Some((column, flaw)) = flaws
                 .into_iter()
                 .chain(hidden)

@@ -1,7 +1,7 @@
 //! What a line, row or element of the file is, and the job that it makes.
 
-use serde_json::Value;
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use super::columns::Cells;
 use super::staged::Row;
@@ -17,7 +17,9 @@ use crate::model::text::excerpt;
 use crate::model::write::Change;
 use crate::model::{json, tenant};
 
-const SAME_REQUEST: &str = "the flags take nothing from the rows, so each would make the same request; name a column in braces, as in /users/{id}, or give --body-template";
+const SAME_REQUEST: &str = "the flags take nothing from the rows, so each would make the same \
+    request; name a column in braces, as in /users/{id}, or give \
+    --body-template";
 
 #[derive(Clone, Debug, Default)]
 pub enum Shape {
@@ -140,10 +142,18 @@ impl Recipe {
         };
         let is_meant =
             |found: &str| is_variable(found) || cells.has(found.trim_matches(['{', '}', ' ']));
-        body.unfilled.iter().find(|(found, _)| is_meant(found)).map_or(Ok(()), |(found, path)| {
-            let (found, path) = (excerpt(found, 60), excerpt(path, 200));
-            terms.allowed.check(Doubt::Placeholders, || format!("`{found}` in `{path}` would be sent as it stands; columns are filled only in the template itself, so move it there"))
-        })
+        body.unfilled
+            .iter()
+            .find(|(found, _)| is_meant(found))
+            .map_or(Ok(()), |(found, path)| {
+                let (found, path) = (excerpt(found, 60), excerpt(path, 200));
+                terms.allowed.check(Doubt::Placeholders, || {
+                    format!(
+                        "`{found}` in `{path}` would be sent as it stands; columns are filled only \
+                in the template itself, so move it there"
+                    )
+                })
+            })
     }
 
     /// The names in two pairs of braces, which is how other tools mark a column.
@@ -169,22 +179,28 @@ impl Recipe {
         if let Some(column) = self.braced().find(|name| cells.has(name)) {
             let column = excerpt(column, 80);
             return Err(format!(
-                "`{{{{{column}}}}}` would send the text `{{{column}}}`; for the column's value, write it in one pair of braces"
+                "`{{{{{column}}}}}` would send the text `{{{column}}}`; for the column's \
+                 value, write it in one pair of braces"
             ));
         }
         let row = RawValue::from_string(row.trim().into()).ok();
         let header =
             |it: &HeaderTemplate| Ok((it.name.clone(), Value::from(it.value.fill(cells)?)));
-        let headers = self
+        let mut headers: Map<_, _> = self
             .headers
             .iter()
             .map(header)
             .collect::<Result<_, String>>()?;
+        if let Body::Template(body) = &self.body
+            && let Some(kind) = body.content_type().filter(|_| !terms.has_content_type)
+        {
+            headers.entry("content-type").or_insert(kind.into());
+        }
         let job = Job {
             id: self.id(cells)?.as_deref().map(json::raw_string),
             method: self.method.clone(),
             url: url.fill(cells, &terms.allowed)?,
-            headers: (!self.headers.is_empty()).then_some(headers),
+            headers: (!headers.is_empty()).then_some(headers),
             body: match &self.body {
                 Body::None => None,
                 Body::WholeRow => row.clone(),

@@ -10,6 +10,8 @@ pub struct Terms {
     pub allowed: Allowed,
     /// From `--envelope none`.
     pub takes_envelopes: bool,
+    /// A `--header` says what the body is.
+    pub has_content_type: bool,
     /// The table is split at `;`, as it is where a comma is the decimal point.
     pub has_decimal_commas: bool,
 }

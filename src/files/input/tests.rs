@@ -381,7 +381,7 @@ proptest! {
     fn any_file_gives_jobs_or_a_printable_refusal(text in "(id[,;]n\n)?[\\[\\]{}\",;/a\r\n\u{1b}é ]{0,24}", csv: bool) {
         match rows(text.as_bytes(), csv.then_some("/{id}")) {
             Ok(rows) => prop_assert!(rows.iter().all(|row| Job::parse(&row.body).is_ok())),
-            Err(error) => prop_assert!(error.contains("f:") && !error.contains(['\r', '\x1b'])),
+            Err(error) => prop_assert!((error.contains("f:") || text.is_empty()) && !error.contains(['\r', '\x1b'])),
         }
     }
 }

@@ -51,7 +51,7 @@ impl Field {
     }
 }
 
-/// How a field has fared in the results that are done.
+/// How a field has fared. Only a result that is done counts against it.
 #[derive(Clone, Default)]
 struct Hits {
     found: u64,
@@ -110,13 +110,12 @@ impl Selection {
             .iter()
             .map(|field| field.find(&mut outline))
             .collect();
-        if record.outcome == Ending::Done {
-            for (hits, value) in self.hits.lock().iter_mut().zip(&values) {
-                match value {
-                    Some(_) => hits.found += 1,
-                    None if record.truncated => hits.cut_off += 1,
-                    None => hits.missing += 1,
-                }
+        for (hits, value) in self.hits.lock().iter_mut().zip(&values) {
+            match value {
+                Some(_) => hits.found += 1,
+                None if record.outcome == Ending::Dead => {}
+                None if record.truncated => hits.cut_off += 1,
+                None => hits.missing += 1,
             }
         }
         values

@@ -19,7 +19,11 @@ pub struct Damaged;
 
 impl fmt::Display for Damaged {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("it is damaged or cut short\nhint: restore it from a copy, or give `run` --fresh, which sets it aside and sends every job again")
+        f.write_str(
+            "it is damaged or cut short\n\
+            hint: restore it from a copy, or give `run` --fresh, which sets it aside \
+            and sends every job again",
+        )
     }
 }
 

@@ -8,6 +8,7 @@ use rusqlite::{Connection, TransactionBehavior, params};
 use serde::{Deserialize, Serialize};
 
 use super::changed::{self, Edit};
+use super::identical::{self, Sharers};
 use super::keeping::{self, Earlier, Sending};
 use super::known::{Entry, Part, Unmatched};
 use super::redo::{self, Redo};
@@ -16,6 +17,7 @@ use super::{StateFile, docs, order, rejudge};
 use crate::model::job::Job;
 use crate::model::message::Stamp;
 use crate::model::record::Record;
+use crate::model::secrets::Secrets;
 use crate::model::time::{Time, secs};
 use crate::policy::replies::rules::Rules;
 
@@ -51,6 +53,7 @@ pub struct Wishes {
     /// `None` if they are not about the replies in results.
     pub rules: Option<Rules>,
     pub is_idempotent: bool,
+    pub sharers: Sharers,
     pub redo: Option<Redo>,
     pub max_age: Option<Duration>,
     pub now: Time,
@@ -129,6 +132,7 @@ impl StateFile {
                 [],
             )?;
             order::line_up(&transaction, has_ordered_writes)?;
+            identical::group(&transaction, wishes.sharers)?;
             Ok(transaction.commit()?)
         })
     }
@@ -274,7 +278,10 @@ fn relist(db: &Connection, seq: i64, entry: Entry) -> Result<()> {
         record.row = row;
         record.kinds.clone_from(&stamp.kinds);
         if body != entry.body {
-            record.meta = Job::parse(&entry.body).ok().and_then(|job| job.meta);
+            record.meta = Job::parse(&entry.body)
+                .ok()
+                .and_then(|job| job.meta)
+                .map(|meta| Secrets::default().hidden_in_meta(&entry.body, meta));
         }
         anyhow::Ok(record.to_line())
     };

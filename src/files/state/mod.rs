@@ -6,6 +6,7 @@ mod claims;
 mod damage;
 mod docs;
 mod file;
+mod identical;
 mod keeping;
 mod known;
 mod load;
@@ -17,6 +18,7 @@ mod rejudge;
 mod schema;
 
 pub use self::file::StateFile;
+pub use self::identical::Sharers;
 pub use self::keeping::{Earlier, SALTED, Sending};
 pub use self::known::{Entry, Part};
 pub use self::load::{Load, Loaded, Outlook, Wishes};

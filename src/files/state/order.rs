@@ -57,7 +57,10 @@ pub fn line_up(db: &Connection, has_ordered_writes: bool) -> Result<()> {
         return Ok(());
     }
     list_writes(db)?;
-    let mut writes = db.prepare("SELECT seq, body, stamp, outcome, listed FROM writes CROSS JOIN jobs USING (seq) ORDER BY record, row DESC")?;
+    let mut writes = db.prepare(
+        "SELECT seq, body, stamp, outcome, listed FROM writes CROSS JOIN jobs USING (seq)
+         ORDER BY record, row DESC",
+    )?;
     let mut record = String::new();
     let mut later = Latest::default();
     let mut next = None;

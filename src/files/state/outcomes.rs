@@ -11,6 +11,7 @@ use super::{StateFile, keeping};
 use crate::model::job::Job;
 use crate::model::json;
 use crate::model::message::Message;
+use crate::model::secrets::Secrets;
 use crate::model::tally::Tally;
 use crate::model::tenant::Tenant;
 
@@ -130,7 +131,7 @@ impl StateFile {
             for found in select.query_map([batch], |row| row.try_into())? {
                 let (outcome, id, row, tenant, body): (String, String, Option<i64>, Option<String>, String) = found?;
                 let (url, meta) = match Job::parse(&body) {
-                    Ok(job) => (Some(job.url), job.meta),
+                    Ok(job) => (Some(job.url), job.meta.map(|meta| Secrets::default().hidden_in_meta(&body, meta))),
                     // A message for the user's own code.
                     Err(_) => (None, Some(json::raw_or_string(&body))),
                 };
@@ -168,9 +169,15 @@ impl StateFile {
         self.with(|db| each_job(db, IS_DEAD, |_, letter| each(letter)))
     }
 
-    /// In the order that they would be sent in.
+    /// Those that need a call, in the order that they would be sent in.
     pub fn waiting(&self, mut each: impl FnMut(&Message) -> Result<()>) -> Result<()> {
-        self.with(|db| each_job(db, "outcome IS NULL", |_, job| each(job)))
+        self.with(|db| {
+            each_job(
+                db,
+                "outcome IS NULL AND seq NOT IN (SELECT seq FROM followers)",
+                |_, job| each(job),
+            )
+        })
     }
 
     /// How many unfinished writes may have reached the API.

@@ -31,10 +31,12 @@ pub(super) const CURSORS: &str = "cursors";
 /// With the cursors as its first three parameters.
 const IS_PASSED: &str = "iif(due = 0, seq <= ?1, (due, seq) <= (?2, ?3))";
 const FRESH: &str = "
-    SELECT due, seq, body, stamp FROM jobs INDEXED BY unfinished
+    SELECT due, seq, body, stamp, NULL FROM jobs INDEXED BY unfinished
     WHERE outcome IS NULL AND listed AND due = 0 AND seq > ?1 ORDER BY seq LIMIT ?2";
 const RETURNED: &str = "
-    SELECT due, seq, body, stamp FROM jobs
+    SELECT due, seq, body, stamp,
+           (SELECT result FROM followers JOIN jobs AS first ON first.seq = leader WHERE followers.seq = jobs.seq)
+    FROM jobs
     WHERE outcome IS NULL AND listed AND due BETWEEN max(?1, 1) AND ?3 AND (due, seq) > (?1, ?2)
     ORDER BY due, seq LIMIT ?4";
 
@@ -139,6 +141,7 @@ fn message(row: &rusqlite::Row, now: Time) -> Result<Message> {
     );
     message.receive_count = message.stamp.history.failures + 1;
     message.first_received = now;
+    message.answer = row.get(4)?;
     Ok(message)
 }
 
@@ -173,7 +176,7 @@ fn take(db: &Connection, cursors: &mut Cursors, most: usize, now: Time) -> Resul
                 continue;
             }
             let message = message(row, now)?;
-            bytes += message.body.len();
+            bytes += message.size();
             messages.push(message);
         }
     }
@@ -190,7 +193,8 @@ fn acknowledge(db: &mut Connection, cursors: &mut Cursors, batch: &[Row], now: T
     let mut give_back =
         transaction.prepare_cached("UPDATE jobs SET stamp = ?2, due = ?3 WHERE seq = ?1")?;
     let mut wake = transaction.prepare_cached(
-        "UPDATE jobs SET due = ?2 WHERE seq = (SELECT next FROM successors WHERE seq = ?1)",
+        "UPDATE jobs SET due = ?2
+         WHERE seq IN (SELECT next FROM successors WHERE seq = ?1 UNION ALL SELECT seq FROM followers WHERE leader = ?1)",
     )?;
     let due = |after: Duration| ((now + after).0 as i64).max(cursors.returned.0 + 1);
     for (seq, stamp, fate) in batch {
@@ -267,7 +271,7 @@ impl Queue for SqliteQueue {
         Ok(())
     }
 
-    /// Leaves out the writes that are behind others, since nothing can be done for them.
+    /// Leaves out the jobs that are behind others, since nothing can be done for them.
     async fn counts(&self) -> Result<Counts> {
         let Cursors {
             fresh, returned, ..

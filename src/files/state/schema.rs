@@ -8,11 +8,12 @@ use super::damage::{Damaged, is_damage};
 use crate::model::time::secs;
 
 /// Whether a job may have reached the API.
-pub const WAS_SENT: &str = "(outcome NOT NULL OR stamp ->> 'failures' > 0 OR stamp ->> 'in_doubt' OR stamp -> 'poll' NOT NULL)";
+pub const WAS_SENT: &str = "(outcome NOT NULL OR stamp ->> 'failures' > 0 OR stamp ->> 'in_doubt' OR \
+    stamp -> 'poll' NOT NULL)";
 /// Whether a job that is a request only reads.
 pub const IS_READ: &str = "iif(json_valid(body),
     coalesce(upper(trim(body ->> 'method')) IN ('GET', 'HEAD', 'OPTIONS'), body ->> 'body' IS NULL), true)";
-/// The `due` of a write that waits for an earlier one to its record.
+/// The `due` of a job that waits for another to end: an earlier write to its record, or an identical job.
 pub const BEHIND: i64 = i64::MAX;
 /// The document that says how the input was last loaded.
 pub const LOADED: &str = "loaded";
@@ -49,7 +50,9 @@ fn migrations() -> Vec<M<'static>> {
         ),
         M::up_with_hook(
             "CREATE TABLE claims (seq INTEGER PRIMARY KEY, number INTEGER NOT NULL);
-             CREATE TABLE successors (seq INTEGER PRIMARY KEY, next INTEGER NOT NULL)",
+             CREATE TABLE successors (seq INTEGER PRIMARY KEY, next INTEGER NOT NULL);
+             CREATE TABLE followers (seq INTEGER PRIMARY KEY, leader INTEGER NOT NULL);
+             CREATE INDEX following ON followers (leader)",
             add_skipped,
         ),
     ]

@@ -3,12 +3,13 @@
 mod cache;
 pub mod oauth;
 mod query;
-
+mod rotation;
 mod vault;
 
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName};
 use url::Url;
@@ -16,16 +17,18 @@ use url::Url;
 use self::cache::{Cache, Fetched};
 use self::oauth::{Grant, OAuth};
 pub use self::query::Query;
+pub use self::rotation::Turns;
 use self::vault::Vault;
 pub use self::vault::read_once;
 use crate::engine::clock::Clock;
 use crate::engine::handler::{Readiness, Verdict};
 use crate::engine::retry::patiently;
-use crate::http::base::Base;
+use crate::http::base::{Base, is_in_the_clear};
 use crate::http::target::{Target, url_for};
 use crate::http::template::{Place, Reference, Template};
+use crate::model::allow::{Allowed, Doubt};
 use crate::model::cause::Cause;
-use crate::model::error::Transient;
+use crate::model::error::{Transient, is_transient};
 use crate::model::fault::{Failure, Fault};
 use crate::model::job::header;
 use crate::model::secrets::{HIDDEN, Secrets};
@@ -40,9 +43,49 @@ pub struct Settings {
     pub target: Option<Target>,
     pub headers: Vec<(HeaderName, Template)>,
     pub query: Vec<(String, Template)>,
+    /// `NAME:SECRET`, for Basic authentication.
+    pub user: Option<Template>,
     pub oauth: Option<oauth::Settings>,
+    pub allowed: Allowed,
     /// Holds no value yet, only the names that are exempt.
     pub secrets: Secrets,
+}
+
+impl Settings {
+    /// Whether a request carries anything that proves who sends it.
+    pub fn has_secrets(&self) -> bool {
+        let is_secret = |reference: Reference| match &reference.place {
+            Place::Variable(name) => self
+                .secrets
+                .is_variable(name, &std::env::var(name).unwrap_or_default()),
+            Place::File(_) | Place::Aws(_) | Place::Command(_) => true,
+        };
+        let tenant = "tenant".parse().ok();
+        let headers = self
+            .headers
+            .iter()
+            .map(|(name, value)| (name.as_str(), value));
+        let mut values = headers.chain(
+            self.query
+                .iter()
+                .map(|(name, value)| (name.as_str(), value)),
+        );
+        self.oauth.is_some()
+            || self.user.is_some()
+            || values.any(|(name, value)| {
+                self.secrets.is_named(name) || value.references(tenant.as_ref()).any(is_secret)
+            })
+    }
+
+    /// For a `url` that secrets would go to.
+    pub fn check_encrypted(&self, url: &Url) -> Result<(), String> {
+        if !is_in_the_clear(url) {
+            return Ok(());
+        }
+        self.allowed.check(Doubt::Http, || {
+            "a secret would cross the network as plain HTTP; write https://".into()
+        })
+    }
 }
 
 /// What one request gets.
@@ -64,6 +107,14 @@ impl Keys {
         self.base
             .as_ref()
             .expect("requests to the API have a target")
+    }
+
+    /// For a URL that is to be stored: leaves out a base URL that holds a secret.
+    pub fn shorten(&self, url: &mut String) {
+        let base = self.base().as_str();
+        if let Some(rest) = url.strip_prefix(base).filter(|_| self.secrets.are_in(base)) {
+            *url = rest.into();
+        }
     }
 
     /// For a URL that the API gave us, which is stored. Each request brings these keys anyway.
@@ -93,6 +144,17 @@ impl Refusal {
         }
     }
 
+    fn of_error(error: anyhow::Error) -> Refusal {
+        Refusal {
+            fault: if is_transient(&error) {
+                Fault::Unavailable
+            } else {
+                Fault::Unauthorized
+            },
+            cause: format!("{error:#}").replace("\nhint: ", "; ").into(),
+        }
+    }
+
     fn into_error(self, hint: &str) -> anyhow::Error {
         match self.fault {
             Fault::Unavailable => Transient(self.cause.text).into(),
@@ -115,7 +177,8 @@ impl From<Refusal> for Lack {
 pub struct Credentials {
     settings: Settings,
     vault: Vault,
-    oauth: Option<OAuth>,
+    oauth: Option<Arc<OAuth>>,
+    has_secrets: bool,
     tokens: Cache<Option<Tenant>>,
     needs_tenant: bool,
     /// Set if every request gets the same.
@@ -127,7 +190,13 @@ impl Credentials {
     /// Refuses a variable that is not set, and a header that could never be sent.
     pub fn new(settings: Settings, clock: Clock) -> Result<Credentials> {
         let mut new = Credentials {
-            oauth: settings.oauth.clone().map(OAuth::new).transpose()?,
+            oauth: settings
+                .oauth
+                .clone()
+                .map(OAuth::new)
+                .transpose()?
+                .map(Arc::new),
+            has_secrets: settings.has_secrets(),
             vault: Vault::new(clock.clone()),
             tokens: Cache::new(clock.clone()),
             needs_tenant: false,
@@ -224,7 +293,6 @@ impl Credentials {
         self.read_base(tenant, &mut Keys::default()).ok()?
     }
 
-    /// A host is no secret, wherever it is kept. Hiding it would spoil every link in a reply.
     fn read_base(&self, tenant: Option<&Tenant>, keys: &mut Keys) -> Result<Option<Base>, Lack> {
         let Some(target) = &self.settings.target else {
             return Ok(None);
@@ -232,9 +300,13 @@ impl Credentials {
         let mut read = Keys::default();
         let filled = target.fill(tenant, |reference| self.read(reference, &mut read))?;
         keys.sources.append(&mut read.sources);
-        Ok(Some(filled.map_err(|cause| {
-            Refusal::denied(format!("its base URL is unfit: {cause}"))
-        })?))
+        let unfit = |cause: String| Refusal::denied(format!("its base URL is unfit: {cause}"));
+        let base = filled.map_err(unfit)?;
+        keys.secrets.add_in_url(&read.secrets, base.url());
+        if self.has_secrets || keys.secrets.are_in(base.url().path()) {
+            self.settings.check_encrypted(base.url()).map_err(unfit)?;
+        }
+        Ok(Some(base))
     }
 
     /// Those that are known before any is fetched.
@@ -244,8 +316,9 @@ impl Credentials {
             .map_or(&self.settings.secrets, |keys| &keys.secrets)
     }
 
-    pub fn has_oauth(&self) -> bool {
-        self.oauth.is_some()
+    /// The header that an OAuth token goes in, if there is one.
+    pub fn token_header(&self) -> Option<&HeaderName> {
+        Some(&self.settings.oauth.as_ref()?.header.0)
     }
 
     pub fn readiness(&self, tenant: Option<&Tenant>) -> Result<Readiness, Failure> {
@@ -276,7 +349,8 @@ impl Credentials {
         if let (Some(owner), Some(oauth)) = (self.token_owner(tenant), &self.oauth) {
             self.grant(oauth, tenant, &mut keys)?;
             let token = self.tokens.get(&owner).ok_or(Lack::Unfetched)??;
-            keys.add_header(&AUTHORIZATION, &format!("Bearer {token}"))?;
+            let (name, value) = &oauth.settings.header;
+            keys.add_header(name, &value.replace(oauth::TOKEN, &token))?;
             keys.secrets.add(&token);
             keys.token = Some(token);
         }
@@ -285,11 +359,12 @@ impl Credentials {
 
     /// For `--dry-run`, which fetches nothing.
     pub fn shown(&self, tenant: Option<&Tenant>) -> Result<Keys, Refusal> {
-        let keys = self.fill(tenant, |reference, keys| {
+        let mut keys = self.fill(tenant, |reference, keys| {
             Ok::<_, Refusal>(self.read(reference, keys).unwrap_or_else(|_| HIDDEN.into()))
         })?;
+        let base = self.read_base(tenant, &mut keys).ok().flatten();
         Ok(Keys {
-            base: self.base(tenant).or_else(|| Base::parse(UNREAD_BASE).ok()),
+            base: base.or_else(|| Base::parse(UNREAD_BASE).ok()),
             ..keys
         })
     }
@@ -300,7 +375,7 @@ impl Credentials {
         if let (Some(owner), Some(oauth)) = (self.token_owner(tenant), &self.oauth) {
             self.tokens
                 .renew(&owner, refused.token.as_deref(), || {
-                    self.token(oauth, tenant)
+                    self.token(oauth, tenant, refused.token.as_deref())
                 })
                 .await;
         }
@@ -316,13 +391,18 @@ impl Credentials {
     }
 
     /// If the token server refuses the grant, it is read again, in case it has been replaced.
-    async fn token(&self, oauth: &OAuth, tenant: Option<&Tenant>) -> Result<Fetched, Refusal> {
+    async fn token(
+        &self,
+        oauth: &Arc<OAuth>,
+        tenant: Option<&Tenant>,
+        refused: Option<&str>,
+    ) -> Result<Fetched, Refusal> {
         let mut used = Keys::default();
         let grant = self
             .grant(oauth, tenant, &mut used)
             .map_err(Lack::into_refusal)?;
         let answer = oauth
-            .ask(tenant, &grant, used.secrets.clone(), self.clock.now())
+            .token(tenant, grant, used.secrets.clone(), refused, &self.clock)
             .await;
         if !answer
             .as_ref()
@@ -339,7 +419,7 @@ impl Credentials {
             answer
         } else {
             oauth
-                .ask(tenant, &grant, newer.secrets, self.clock.now())
+                .token(tenant, grant, newer.secrets, refused, &self.clock)
                 .await
         }
     }
@@ -349,6 +429,7 @@ impl Credentials {
             target,
             headers,
             query,
+            user,
             oauth,
             ..
         } = &self.settings;
@@ -356,6 +437,7 @@ impl Credentials {
         let query = query.iter().map(|(_, value)| value);
         headers
             .chain(query)
+            .chain(user)
             .chain(target.iter().filter_map(Target::template))
             .chain(oauth.iter().flat_map(|oauth| oauth.grant.parts()))
     }
@@ -399,6 +481,13 @@ impl Credentials {
         for (name, template) in &self.settings.headers {
             let value = template.fill(tenant, |reference| read(reference, &mut keys))?;
             keys.add_header(name, &value)?;
+        }
+        if let Some(user) = &self.settings.user {
+            let pair = user.fill(tenant, |reference| read(reference, &mut keys))?;
+            keys.add_header(
+                &AUTHORIZATION,
+                &format!("Basic {}", BASE64_STANDARD.encode(pair)),
+            )?;
         }
         keys.secrets.add_headers(&keys.headers);
         for (name, template) in &self.settings.query {

@@ -1,36 +1,53 @@
 //! OAuth2 tokens, by client credentials (RFC 6749 §4.4) or by a refresh token (§6).
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::path::Path;
-use std::sync::Once;
+use std::sync::{Arc, LazyLock, Once};
 use std::time::Duration;
 
 use anyhow::anyhow;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::HeaderName;
 use parking_lot::Mutex;
 use reqwest::Client;
 use rustls::ClientConfig;
 use serde_json::Value;
+use tokio_util::task::TaskTracker;
 use url::Url;
 use url::form_urlencoded::byte_serialize;
 
 use super::cache::Fetched;
+use super::rotation::{Turn, Turns};
 use super::{Refusal, Template};
-use crate::files::replace::Draft;
+use crate::engine::clock::Clock;
 use crate::http::cause::cause_of;
 use crate::http::dial::Route;
 use crate::http::side::side_client;
 use crate::http::target::url_for;
+use crate::http::template::Reference;
 use crate::model::cause::Cause;
-
 use crate::model::fault::Fault;
+use crate::model::job::fingerprint;
 use crate::model::secrets::Secrets;
 use crate::model::tenant::Tenant;
 use crate::model::text::{excerpt, with_reply};
 use crate::model::time::{Time, from_seconds, secs};
 
 const TIMEOUT: Duration = secs(15);
+const NOT_FIXED: &str = "the token server replaced the refresh token, and with --allow fixed-token \
+    the new one is lost when this process ends";
 const LONGEST_REPLY: usize = 1 << 16;
+
+/// Stands for the access token in `--oauth-header`.
+pub const TOKEN: &str = "{token}";
+
+/// The requests that spend a refresh token. Each goes on to its end, whatever becomes of its caller.
+static REFRESHES: LazyLock<TaskTracker> = LazyLock::new(TaskTracker::new);
+
+/// For a process that is about to exit.
+pub async fn finish_refreshes() {
+    REFRESHES.close();
+    REFRESHES.wait().await;
+}
 
 #[derive(Clone)]
 pub struct Settings {
@@ -39,6 +56,10 @@ pub struct Settings {
     pub grant: Grant<Template>,
     pub scope: Option<String>,
     pub placement: Placement,
+    /// Where the access token goes, and that header's value around it.
+    pub header: (HeaderName, String),
+    /// Set if a refresh token's successor is written back.
+    pub turns: Option<Turns>,
     pub tls: ClientConfig,
 }
 
@@ -79,7 +100,7 @@ pub enum Placement {
 pub struct OAuth {
     pub settings: Settings,
     client: Client,
-    /// The newest refresh token, by the one that the user gave.
+    /// Each refresh token that is not stored anywhere, by the one that is.
     replaced: Mutex<BTreeMap<String, String>>,
     warning: Once,
 }
@@ -100,16 +121,102 @@ impl OAuth {
         })
     }
 
-    pub async fn ask(
+    /// `refused` is an access token that the API no longer takes.
+    pub async fn token(
+        self: &Arc<Self>,
+        tenant: Option<&Tenant>,
+        mut grant: Grant<String>,
+        secrets: Secrets,
+        refused: Option<&str>,
+        clock: &Clock,
+    ) -> Result<Fetched, Refusal> {
+        let Some((home, turns)) = self.home(tenant) else {
+            let (access, successor) = self.ask(tenant, &grant, secrets, clock.now()).await?;
+            successor.inspect(|_| self.warning.call_once(|| tracing::warn!("{NOT_FIXED}")));
+            return Ok(access);
+        };
+        let turn = Turn::take(home, turns, clock)
+            .await
+            .map_err(Refusal::of_error)?;
+        let name = self.name_of(&grant, tenant);
+        if let Some(access) = turn
+            .access_token(&name)
+            .filter(|it| Some(&*it.value) != refused)
+        {
+            turn.leave().await;
+            return Ok(access);
+        }
+        grant.refresh_token = Some(turn.refresh_token.clone());
+        let (oauth, tenant, clock) = (self.clone(), tenant.cloned(), clock.clone());
+        let refresh = async move {
+            let asked = async {
+                turn.check().await.map_err(Refusal::of_error)?;
+                oauth
+                    .ask(tenant.as_ref(), &grant, secrets, clock.now())
+                    .await
+            };
+            match asked.await {
+                Ok((access, Some(successor))) => {
+                    turn.store(&successor, &access, name)
+                        .await
+                        .map_err(Refusal::of_error)?;
+                    grant
+                        .refresh_token
+                        .and_then(|spent| oauth.replaced.lock().remove(&spent));
+                    Ok(access)
+                }
+                answer => {
+                    turn.leave().await;
+                    answer.map(|(access, _)| access)
+                }
+            }
+        };
+        REFRESHES
+            .spawn(refresh)
+            .await
+            .expect("a refresh does not panic")
+    }
+
+    /// Where the refresh token's successor is written.
+    fn home(&self, tenant: Option<&Tenant>) -> Option<(Reference, &Turns)> {
+        self.settings
+            .grant
+            .refresh_token
+            .as_ref()?
+            .sole(tenant)
+            .zip(self.settings.turns.as_ref())
+    }
+
+    /// Stands for all that decides what an access token is good for.
+    fn name_of(&self, grant: &Grant<String>, tenant: Option<&Tenant>) -> String {
+        let Settings {
+            token_url, scope, ..
+        } = &self.settings;
+        let parameters = grant
+            .parameters
+            .iter()
+            .flat_map(|(name, value)| [name.as_str(), value.as_str()]);
+        let parts = [
+            token_url.as_str(),
+            &grant.client_id,
+            scope.as_deref().unwrap_or_default(),
+            tenant.map_or("", Tenant::as_str),
+        ];
+        fingerprint(&Vec::from_iter(parts.into_iter().chain(parameters)))
+    }
+
+    /// Returns the refresh token too, if that is no longer the one in `grant`.
+    async fn ask(
         &self,
         tenant: Option<&Tenant>,
         grant: &Grant<String>,
         mut secrets: Secrets,
         asked_at: Time,
-    ) -> Result<Fetched, Refusal> {
+    ) -> Result<(Fetched, Option<String>), Refusal> {
         let newest = |given: &String| self.replaced.lock().get(given).unwrap_or(given).clone();
         let refresh_token = grant.refresh_token.as_ref().map(newest);
         refresh_token.iter().for_each(|token| secrets.add(token));
+        basic(grant).iter().for_each(|encoded| secrets.add(encoded));
         let shown = |why: &str| {
             let why = excerpt(&secrets.scrub(why.into()), 200);
             format!("cannot get an OAuth token: {why}")
@@ -163,16 +270,25 @@ impl OAuth {
             None => (Duration::MAX, Duration::MAX),
         };
 
-        if let (Some(given), Some(new)) = (&grant.refresh_token, body["refresh_token"].as_str())
-            && Some(new) != refresh_token.as_deref()
-        {
-            self.replace(tenant, given, new);
-        }
-        Ok(Fetched {
+        let newest = body["refresh_token"]
+            .as_str()
+            .map(String::from)
+            .or(refresh_token);
+        let successor = newest.filter(|newest| {
+            grant
+                .refresh_token
+                .as_ref()
+                .is_some_and(|given| given != newest)
+        });
+        self.replaced
+            .lock()
+            .extend(grant.refresh_token.clone().zip(successor.clone()));
+        let access = Fetched {
             value: value.into(),
             renew_at: asked_at + renews_after,
             expires: asked_at + life,
-        })
+        };
+        Ok((access, successor))
     }
 
     fn request(
@@ -194,9 +310,8 @@ impl OAuth {
             form.push((name, value));
         }
         let mut request = self.client.post(url).header("accept", "application/json");
-        if let (Placement::Basic, Some(secret)) = (placement, &grant.client_secret) {
-            let encoded = |text: &str| byte_serialize(text.as_bytes()).collect::<String>();
-            request = request.basic_auth(encoded(&grant.client_id), Some(encoded(secret)));
+        if let (Placement::Basic, Some(encoded)) = (placement, basic(grant)) {
+            request = request.header("authorization", format!("Basic {encoded}"));
         } else {
             form.push(("client_id", &grant.client_id));
             form.extend(
@@ -208,31 +323,13 @@ impl OAuth {
         }
         request.form(&form)
     }
+}
 
-    /// The server has spent the token that we sent, so this does not yield before the new one is safe.
-    fn replace(&self, tenant: Option<&Tenant>, given: &str, new: &str) {
-        self.replaced.lock().insert(given.into(), new.into());
-        let Some(path) = self
-            .settings
-            .grant
-            .refresh_token
-            .as_ref()
-            .and_then(|token| token.file(tenant))
-        else {
-            return self.warning.call_once(|| {
-                tracing::warn!("the token server replaced the refresh token, and the new one is kept only in memory; to keep it for the next run, give the token as ${{file:PATH}}");
-            });
-        };
-        let write = || {
-            let mut draft = Draft::begin(Path::new(&path))?;
-            writeln!(draft.file, "{new}")?;
-            draft.finish()
-        };
-        if let Err(error) = write() {
-            tracing::warn!(
-                "cannot write the new refresh token to `{}`, so it is lost when this process ends: {error}",
-                excerpt(&path, 200)
-            );
-        }
-    }
+fn basic(grant: &Grant<String>) -> Option<String> {
+    let encoded = |text: &str| byte_serialize(text.as_bytes()).collect::<String>();
+    Some(BASE64_STANDARD.encode(format!(
+        "{}:{}",
+        encoded(&grant.client_id),
+        encoded(grant.client_secret.as_ref()?)
+    )))
 }

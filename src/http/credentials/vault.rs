@@ -17,8 +17,7 @@ use crate::engine::clock::Clock;
 use crate::engine::handler::Readiness;
 use crate::engine::retry::patiently;
 use crate::http::template::{Place, Reference};
-use crate::model::error::{Transient, is_transient};
-use crate::model::fault::Fault;
+use crate::model::error::Transient;
 use crate::model::json;
 use crate::model::text::{excerpt, span};
 use crate::model::time::secs;
@@ -32,7 +31,6 @@ const COMMAND_TIMEOUT: Duration = secs(30);
 
 pub struct Vault {
     cache: Cache<Place>,
-
     clock: Clock,
 }
 
@@ -40,7 +38,6 @@ impl Vault {
     pub fn new(clock: Clock) -> Vault {
         Vault {
             cache: Cache::new(clock.clone()),
-
             clock,
         }
     }
@@ -75,14 +72,7 @@ impl Vault {
 
     async fn fetch(&self, read: impl Future<Output = Result<String>>) -> Result<Fetched, Refusal> {
         let now = self.clock.now();
-        let value = read.await.map_err(|error| Refusal {
-            fault: if is_transient(&error) {
-                Fault::Unavailable
-            } else {
-                Fault::Unauthorized
-            },
-            cause: format!("{error:#}").replace("\nhint: ", "; ").into(),
-        })?;
+        let value = read.await.map_err(Refusal::of_error)?;
         Ok(Fetched {
             value: value.into(),
             renew_at: now + READ_AGAIN_AFTER,
@@ -118,11 +108,12 @@ pub async fn read_once(template: &Template) -> Result<String> {
 async fn read_secret(secret: &str) -> Result<String> {
     aws::clients(aws::region_of_arn(secret))
         .await?
-        .secret(secret)
+        .secret(secret, None)
         .await
+        .map(|secret| secret.text)
 }
 
-async fn read_file(path: &str) -> Result<String> {
+pub async fn read_file(path: &str) -> Result<String> {
     let place = format!("in `{}`", excerpt(path, 200));
     let read = async { start_of(tokio::fs::File::open(path).await?).await };
     secret_in(

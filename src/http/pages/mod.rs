@@ -32,8 +32,10 @@ use crate::model::time::Time;
 const REMEMBERED: u32 = 32;
 const LONGEST_POSITION: usize = 32 << 10;
 const MOST_EMPTY: u32 = 100;
-const SKIPPED: &str = "a reply was lost under a cursor that never changes, so a page may be missing; --redo dead or a redrive starts over";
-const A_COMPLAINT: &str = "the reply has no items and no cursor, and a field that no earlier page had; if that is the end, give --more-if or --last-if";
+const SKIPPED: &str = "a reply was lost under a cursor that never changes, so a page may be \
+    missing; --redo dead or a redrive starts over";
+const A_COMPLAINT: &str = "the reply has no items and no cursor, and a field that no earlier page \
+    had; if that is the end, give --more-if or --last-if";
 const A_WEB_PAGE: &str = "the reply is a web page with no Link header, perhaps to sign in at";
 
 #[derive(Clone)]
@@ -231,7 +233,8 @@ impl Paging {
         };
         if page.empties >= MOST_EMPTY {
             let cause = format!(
-                "{MOST_EMPTY} pages in a row had no items, and each named another; if an empty page is the end, give --last-if or --more-if"
+                "{MOST_EMPTY} pages in a row had no items, and each named another; if an \
+                 empty page is the end, give --last-if or --more-if"
             );
             return Verdict::DeadEnd { step: None, cause };
         }

@@ -7,7 +7,8 @@ use http::HeaderName;
 
 use crate::model::pointer::Pointer;
 
-const FORMS: &str = "write link, /pointer, NAME=/pointer, NAME=header:X-Next, NAME=+1 or NAME=+items; a NAME such as /variables/after is in the body";
+const FORMS: &str = "write link, /pointer, NAME=/pointer, NAME=header:X-Next, NAME=+1 or \
+    NAME=+items; a NAME such as /variables/after is in the body";
 
 #[derive(Clone, Debug)]
 pub enum NextPage {

@@ -11,8 +11,6 @@ use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 
 use super::body::Peeked;
-use crate::policy::replies::flaw::{Flaw, is_json};
-
 use super::headers::{Rewriter, remove_hop_by_hop};
 use super::jobs::Calls;
 use super::refusal::Refusal;
@@ -30,10 +28,10 @@ use crate::model::fault::{Failure, Fault};
 use crate::model::history::History;
 use crate::model::tenant::Tenant;
 use crate::model::time::{Time, ms, secs};
-
 use crate::policy::failures::throttles::Place;
 use crate::policy::failures::ticket::{Outcome, Role};
 use crate::policy::limits::tenant::Holdup;
+use crate::policy::replies::flaw::{Flaw, is_json};
 use crate::policy::replies::meaning::Meaning;
 use crate::policy::tokens;
 

@@ -15,12 +15,11 @@ use crate::engine::connection::{Connection, Pool};
 use crate::engine::gate::Gate;
 use crate::engine::handler::{Attempt, Handler, ProxyAccess, Readiness, Reply, Summary, Verdict};
 use crate::http::credentials::Keys;
-use crate::policy::failures::ticket::Role;
-
 use crate::model::fault::{Failure, Fault};
 use crate::model::message::{Message, nonce};
 use crate::model::tenant::Tenant;
 use crate::model::time::Time;
+use crate::policy::failures::ticket::Role;
 
 /// By the token in their URL.
 pub type Sessions = Mutex<HashMap<String, Arc<Session>>>;
@@ -33,7 +32,6 @@ pub struct Session {
     pub batch: Option<String>,
     pub tenant: Option<Tenant>,
     pub ended: CancellationToken,
-
     pub calls: Mutex<Calls>,
     /// Whether an earlier attempt was throttled while other jobs passed.
     pub was_singled_out: bool,
@@ -180,7 +178,6 @@ impl Handler for Proxied {
             batch: attempt.job().stamp.batch.clone(),
             tenant: attempt.job().tenant.clone(),
             ended: CancellationToken::new(),
-
             calls: Mutex::default(),
             was_singled_out: attempt.job().stamp.history.fault == Some(Fault::Throttled),
         });

@@ -4,13 +4,11 @@
 
 mod body;
 mod call;
-
 mod guard;
 mod headers;
 #[cfg(test)]
 pub mod in_process;
 mod jobs;
-
 mod refusal;
 mod server;
 
@@ -26,7 +24,6 @@ pub use self::jobs::Proxied;
 use self::jobs::{Session, Sessions};
 use super::wire::{self, Wire};
 use crate::engine::clock::Clock;
-
 use crate::http::hosts::Hosts;
 use crate::http::target::Target;
 
@@ -51,7 +48,8 @@ pub struct Proxy {
     wait: Duration,
     /// Set if every call must belong to a running job.
     sessions: Option<Sessions>,
-
+    /// Set if every path must start with it.
+    token: Option<String>,
     /// Each open call holds a clone.
     open: Arc<()>,
     kept: Semaphore,
@@ -72,18 +70,22 @@ impl Proxy {
         })
     }
 
+    /// For the callers that know `token`, if there is one.
+    pub fn under(self, token: Option<String>) -> Proxy {
+        Proxy { token, ..self }
+    }
+
     /// It does not listen.
     fn through(hosts: Hosts, mut settings: Settings, clock: Clock) -> Result<Proxy> {
         settings.wire.credentials.target = Some(settings.target);
         Ok(Proxy {
             address: (Ipv4Addr::LOCALHOST, 0).into(),
             listener: Mutex::new(None),
-
             wire: Wire::new(hosts, settings.wire, clock)?,
             sessions: None,
+            token: None,
             open: Arc::new(()),
             kept: Semaphore::new(KEPT_BYTES),
-
             wait: settings.wait,
         })
     }

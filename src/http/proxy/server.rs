@@ -12,6 +12,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use sha2::{Digest, Sha256};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -26,6 +27,8 @@ use crate::model::time::{ms, secs};
 /// The most that a call's line and headers may be. Past it, or past hyper's 100 headers, the caller gets a 431.
 const HEAD_BYTES: usize = 64 << 10;
 
+const NO_TOKEN: &str = "the path must start with the proxy's token; to serve any local caller, \
+    start it with --allow any-caller";
 /// A connection that brings no call for this long is closed. It is longer than SDKs keep theirs.
 const LONGEST_IDLE: Duration = secs(120);
 /// The connections past the most, which are only being told so.
@@ -121,8 +124,15 @@ impl Gateway {
         let mut target = whole;
         let mut tenant = guard::named_tenant(&head)?;
         let mut session = None;
+        let token = whole.split(['/', '?']).nth(1).unwrap_or_default();
+        if let Some(own) = &self.proxy.token {
+            // Hashes are compared, so that the time taken says nothing of the token.
+            if Sha256::digest(own) != Sha256::digest(token) {
+                return Err(Refusal::new(StatusCode::FORBIDDEN, NO_TOKEN));
+            }
+            target = &whole[1 + token.len()..];
+        }
         if let Some(sessions) = &self.proxy.sessions {
-            let token = whole.split(['/', '?']).nth(1).unwrap_or_default();
             let found = sessions
                 .lock()
                 .get(token)

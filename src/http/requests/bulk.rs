@@ -24,7 +24,8 @@ use crate::policy::tokens;
 
 const UNSURE: &str = "the API took the request, and this job's answer is unsure";
 const TOO_LONG: &str = "the reply is too long to read; raise --max-body, or lower --bulk";
-const MISPLACED_RULE: &str = "--dead-on matches the whole reply, and no answer in it; write its pointer from the start of one answer";
+const MISPLACED_RULE: &str = "--dead-on matches the whole reply, and no answer in it; write its pointer \
+    from the start of one answer";
 pub const JSON_LINES: &str = "application/x-ndjson";
 
 #[derive(Clone, Default)]

@@ -241,13 +241,23 @@ impl Http {
             }
             verdict = verdict.reaching(exchange.reach);
         }
+        if let Verdict::Next { step, .. }
+        | Verdict::DeadEnd {
+            step: Some(step), ..
+        } = &mut verdict
+        {
+            keys.shorten(&mut step.url);
+        }
         exchange.output.final_url = final_url.map(|url| secrets.scrub(url));
         Ok(exchange.reply(verdict))
     }
 
     /// The jobs whose answers refuse the key go again, if that has been renewed.
     async fn renew_for_answers(&self, answers: &mut [Reply], attempt: &Attempt, keys: &Keys) {
-        let is_refused = |answer: &&mut Reply| matches!(&answer.verdict, Verdict::Failed(failure) if failure.fault == Fault::Unauthorized);
+        let is_refused = |answer: &&mut Reply| match &answer.verdict {
+            Verdict::Failed(failure) => failure.fault == Fault::Unauthorized,
+            _ => false,
+        };
         let refused: Vec<_> = answers.iter_mut().filter(is_refused).collect();
         if refused.is_empty() {
             return;
@@ -403,7 +413,13 @@ impl Handler for Http {
             id: job.id(),
             cost,
             tenant: tenant.unwrap_or_default(),
-            meta: job.meta,
+            meta: job.meta.map(|meta| {
+                if job.headers.is_some() {
+                    secrets.hidden_in_meta(&message.body, meta)
+                } else {
+                    meta
+                }
+            }),
             refusal: refusal.or(piece.clone().err()),
             piece: piece.unwrap_or_default(),
             batch: None,

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::fmt::Write;
 
 use anyhow::Result;
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{HeaderMap, HeaderValue, Method};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use serde_json::value::RawValue;
 
 use url::{Url, form_urlencoded};
@@ -123,11 +123,15 @@ impl Http {
         )?;
         keys.query.add_to(&mut url);
         let secrets = keys.secrets.with_job(&message.body);
-        let has_token = self.wire.credentials.has_oauth() && !headers.contains_key(AUTHORIZATION);
+        let token = self
+            .wire
+            .credentials
+            .token_header()
+            .filter(|name| !headers.contains_key(*name));
         Ok(described(
             &format!("{method} {url}").replace(UNREAD_BASE, HIDDEN),
             &headers,
-            has_token,
+            token,
             body,
             &secrets,
         ))
@@ -170,7 +174,7 @@ pub fn outline(text: &str) -> Result<String, String> {
     Ok(described(
         &format!("{} {url}", job.method()?),
         &headers,
-        false,
+        None,
         body,
         &Secrets::default().with_job(text),
     ))
@@ -179,7 +183,7 @@ pub fn outline(text: &str) -> Result<String, String> {
 fn described(
     start: &str,
     headers: &HeaderMap,
-    has_token: bool,
+    token: Option<&HeaderName>,
     body: Option<String>,
     secrets: &Secrets,
 ) -> String {
@@ -193,9 +197,7 @@ fn described(
         };
         _ = write!(shown, "\n  {name}: {}", printable(value));
     }
-    if has_token {
-        shown += "\n  authorization: [an OAuth token]";
-    }
+    shown.extend(token.map(|name| format!("\n  {name}: [an OAuth token]")));
     body.into_iter().fold(shown, |shown, body| {
         shown + "\n  " + &printable(&secrets.scrub(body))
     })

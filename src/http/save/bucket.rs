@@ -36,7 +36,6 @@ impl Bucket {
     pub fn new(location: InBucket) -> Bucket {
         Bucket {
             location,
-
             calls: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
         }
     }

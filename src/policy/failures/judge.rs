@@ -4,10 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::breaker::{STREAK, Trouble};
-
 use super::scopes::{Scope, Scopes};
 use super::ticket::{Seq, Ticket};
-
 use crate::model::fault::{Failure, Fault, Reach};
 use crate::model::history::History;
 use crate::model::tenant::Owner;

@@ -10,8 +10,11 @@ use super::flaw::Flaw;
 use crate::model::json;
 use crate::model::pointer::Pointer;
 
-const FORMS: &str = "write a status (404, 5xx), a body field (/errors, /error/code=17, /status!=ok) or both (400:/error/code=17)";
-const NEVER_MATCHES: &str = "it would never match, since a field is compared only by = or !=, and with no wildcard; write /errors for a field that holds something, or /status=4xx for a range";
+const FORMS: &str = "write a status (404, 5xx), a body field (/errors, /error/code=17, \
+    /status!=ok) or both (400:/error/code=17)";
+const NEVER_MATCHES: &str = "it would never match, since a field is compared only by = or !=, and with \
+    no wildcard; write /errors for a field that holds something, or \
+    /status=4xx for a range";
 
 /// A status, a field of the JSON body, or both.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use crate::policy::limits::rate::Rate;
 const TASK_HOUR: f64 = 0.25 * 0.03238 + 0.5 * 0.00356 + 0.005;
 const SQS_CALL: f64 = 0.40 / 1e6;
 const TABLE_WRITE: f64 = 0.625 / 1e6;
-/// A busy task's calls to the table, at most; see docs/limits.md.
+/// A busy task's calls to the table, at most, beside those that claim writes.
 const TABLE_CALLS_A_SECOND: f64 = 10.0;
 
 #[derive(Clone, Copy, Debug)]

@@ -273,7 +273,8 @@ impl Status {
             && takes > retention.mul_f64(0.8)
         {
             status.warnings.push(format!(
-                "the backlog needs {}, and SQS deletes a message {} after it was sent: raise the queue's retention or the flow",
+                "the backlog needs {}, and SQS deletes a message {} after it was sent: \
+                 raise the queue's retention or the flow",
                 span(takes),
                 span(retention)
             ));

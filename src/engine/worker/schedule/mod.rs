@@ -28,6 +28,7 @@ use crate::engine::handler::{Handler, Held};
 use crate::engine::limiter::{Clearance, Outlook, PermitRequest};
 use crate::engine::meter::Blocker;
 use crate::engine::queue::{Prefetch, Priority};
+use crate::model::record::Record;
 use crate::model::tenant::Owner;
 use crate::model::time::{Time, ms, secs};
 use crate::policy::bulk::{Capacity, Sizing};
@@ -202,6 +203,12 @@ impl Scheduler {
                     .refusal(job.least_cost())
                     .filter(|_| job.is_charged())
             };
+            if let Some(Ok(result)) = job.message.answer.as_deref().map(Record::parse) {
+                self.departures
+                    .waiting
+                    .push_back(Departure::Ended(Ended::like(job, result)));
+                continue;
+            }
             let departure = match job.refusal.clone().or_else(too_costly) {
                 _ if job.message.is_too_new => Departure::Returned {
                     job,
@@ -540,7 +547,8 @@ impl Scheduler {
         News::Changed
     }
 
-    /// The tenant queue has had its turn. Returns its first request with jobs that are still ours, if that costs no more than was paid.
+    /// The tenant queue has had its turn. Returns its first request with jobs that are still ours,
+    /// if that is claimed and costs no more than was paid.
     pub fn dispatch(
         &mut self,
         owner: &Owner,

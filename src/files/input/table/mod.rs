@@ -21,7 +21,6 @@ use self::totals::Totals;
 use super::columns::{find_column, folded, named_twice, same_name};
 use super::lines::after_lines;
 use super::problem::Problem;
-
 use crate::model::cell::{Kind, Kinds};
 use crate::model::formula;
 use crate::model::text::excerpt;
@@ -233,7 +232,8 @@ impl<'a> Table<'a> {
         Err(Problem {
             line,
             cause: format!(
-                "`{value}` looks like a value and not a column's name; add a header above it, or if this is one, give --header-line {line}"
+                "`{value}` looks like a value and not a column's name; add a header above \
+                 it, or if this is one, give --header-line {line}"
             ),
         })
     }
@@ -310,7 +310,8 @@ impl<'a> Table<'a> {
         let is_guarded = !self.is_workbook() && !self.is_ours && formula::unguarded(cell).is_some();
         let guarded = || {
             format!(
-                "has `{}`, whose apostrophe only keeps a spreadsheet from running it; remove it, or keep our columns outcome, status and error",
+                "has `{}`, whose apostrophe only keeps a spreadsheet from running it; \
+                 remove it, or keep our columns outcome, status and error",
                 excerpt(cell, 40)
             )
         };
@@ -403,6 +404,10 @@ fn check_names(names: &[String], columns: &Use) -> Result<(), String> {
                 .bytes()
                 .all(|byte| byte.is_ascii_uppercase() || byte == b'_');
             let hint = match () {
+                () if wanted.contains(['(', '$']) => {
+                    "; for braces that are text, as in GraphQL, write each as two, or keep the \
+                    query in a file and write {file:query.graphql}"
+                }
                 () if wanted.contains(':') => {
                     "; the types are number, bool, text and json, in --body-template"
                 }

@@ -18,8 +18,13 @@ pub fn flaw(cell: &str) -> Option<String> {
     let (digits, power) = cell.split_once("E+")?;
     let is_short =
         digits.len() < power.parse().ok()? && digits.replace(',', ".").parse::<f64>().is_ok();
-    (is_short && power.parse::<u32>().ok()? >= SHORTENED_FROM)
-        .then(|| format!("has `{}`, a long number that a spreadsheet has shortened; export that column again as text", excerpt(cell, 40)))
+    (is_short && power.parse::<u32>().ok()? >= SHORTENED_FROM).then(|| {
+        format!(
+            "has `{}`, a long number that a spreadsheet has shortened; export that \
+            column again as text",
+            excerpt(cell, 40)
+        )
+    })
 }
 
 #[derive(PartialEq)]

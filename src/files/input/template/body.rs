@@ -1,4 +1,4 @@
-//! `--body-template`: JSON whose strings hold `{column}`. A cell is only ever a value.
+//! `--body-template`: JSON, XML or a form that holds `{column}`. A cell is only ever a value.
 
 use std::cell::RefCell;
 
@@ -24,9 +24,46 @@ pub struct BodyTemplate {
 enum Node {
     Fixed(String),
     Text(Text),
+    /// A whole body that is not JSON.
+    Marked(Markup, Text),
     Cell(Cell),
     Array(Vec<Node>),
     Object(Vec<(String, Node)>),
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Markup {
+    Xml,
+    Form,
+}
+
+impl Markup {
+    fn of(text: &str) -> Option<Markup> {
+        let text = text.trim_start();
+        let name = text.split_once('=').map(|(name, _)| name);
+        let is_form = name.is_some_and(|name| {
+            !name.starts_with(['{', '[', '"']) && !name.contains(char::is_whitespace)
+        });
+        if text.starts_with('<') {
+            Some(Markup::Xml)
+        } else {
+            is_form.then_some(Markup::Form)
+        }
+    }
+
+    fn content_type(self) -> &'static str {
+        match self {
+            Markup::Xml => "application/xml",
+            Markup::Form => "application/x-www-form-urlencoded",
+        }
+    }
+
+    fn escape(self, cell: &str) -> String {
+        match self {
+            Markup::Xml => quick_xml::escape::escape(cell).into(),
+            Markup::Form => url::form_urlencoded::byte_serialize(cell.as_bytes()).collect(),
+        }
+    }
 }
 
 /// A string that is one placeholder with a type or a `?`.
@@ -59,6 +96,18 @@ impl std::str::FromStr for BodyTemplate {
 
 impl BodyTemplate {
     pub fn parse(text: &str, read: ReadFile) -> Result<BodyTemplate, String> {
+        if let Some(markup) = Markup::of(text) {
+            // Inside such a section an escape would be taken as it stands.
+            if text.contains("<![CDATA[") {
+                return Err(
+                    "a cell cannot be escaped inside CDATA; write the element without it".into(),
+                );
+            }
+            return Ok(BodyTemplate {
+                root: Node::Marked(markup, text.trim().parse()?),
+                unfilled: Vec::new(),
+            });
+        }
         let hint = r#"a placeholder goes inside quotes, as in {"n": "{n:number}"}"#;
         let raw: &RawValue = serde_json::from_str(text)
             .map_err(|error| format!("not valid JSON: {error}; {hint}"))?;
@@ -83,11 +132,19 @@ impl BodyTemplate {
             .leaves()
             .into_iter()
             .flat_map(|leaf| match leaf {
-                Node::Text(text) => text.columns().collect(),
+                Node::Text(text) | Node::Marked(_, text) => text.columns().collect(),
                 Node::Cell(cell) => vec![cell.column.as_str()],
                 _ => Vec::new(),
             })
             .collect()
+    }
+
+    /// For a body that is not JSON.
+    pub fn content_type(&self) -> Option<&'static str> {
+        match self.root {
+            Node::Marked(markup, _) => Some(markup.content_type()),
+            _ => None,
+        }
     }
 
     pub fn braced(&self) -> Vec<&str> {
@@ -175,6 +232,9 @@ impl Node {
         let value = match self {
             Node::Fixed(json) => return Ok(Some(json.clone())),
             Node::Text(text) => Some(json::string(&text.fill(cells)?)),
+            Node::Marked(markup, text) => Some(json::string(
+                &text.fill_with(cells, |cell| markup.escape(&cell))?,
+            )),
             Node::Cell(cell) => cell.fill(cells)?,
             Node::Array(elements) => {
                 let filled = elements

@@ -67,11 +67,19 @@ impl Text {
     }
 
     pub fn fill(&self, cells: &Cells) -> Result<String, String> {
+        self.fill_with(cells, |cell| cell)
+    }
+
+    pub fn fill_with(
+        &self,
+        cells: &Cells,
+        escape: impl Fn(String) -> String,
+    ) -> Result<String, String> {
         let mut filled = String::new();
         for piece in &self.0 {
             match piece {
                 Piece::Text(text) => filled += text,
-                Piece::Column(name) => filled += &cells.text(name)?,
+                Piece::Column(name) => filled += &escape(cells.text(name)?),
             }
             if filled.len() > LONGEST {
                 return Err(TOO_LONG.into());

@@ -75,13 +75,25 @@ impl UrlTemplate {
                     .ok_or_else(|| format!("`{column}` must be text or a number"))?,
             };
             match value.trim() {
-      // No escaping keeps these in a path from naming another resource: `/users/` is all users.
-      "" | "." | ".." if !is_in_query => return Err(format!("`{column}` is empty or only dots, so the URL would name something else; fill it in")),
-      "" if is_optional => url.push(LEFT_OUT),
-      "" => allowed.check(Doubt::Cells, || format!("`{column}` is empty, and an empty filter can match everything; fill it in, or write {{{column}?}} to leave the parameter out"))?,
-      value if placeholder.starts_with('+') => { url.extend(value.split(LEFT_OUT)); is_in_query |= value.contains('?'); }
-      _ => url.extend(utf8_percent_encode(&value, ESCAPED)),
-    }
+                // No escaping keeps these in a path from naming another resource: `/users/` is all users.
+                "" | "." | ".." if !is_in_query => {
+                    return Err(format!(
+                        "`{column}` is empty or only dots, so the URL would name something else; fill it in"
+                    ));
+                }
+                "" if is_optional => url.push(LEFT_OUT),
+                "" => allowed.check(Doubt::Cells, || {
+                    format!(
+                        "`{column}` is empty, and an empty filter can match everything; fill it \
+       in, or write {{{column}?}} to leave the parameter out"
+                    )
+                })?,
+                value if placeholder.starts_with('+') => {
+                    url.extend(value.split(LEFT_OUT));
+                    is_in_query |= value.contains('?');
+                }
+                _ => url.extend(utf8_percent_encode(&value, ESCAPED)),
+            }
         }
         Ok(without_left_out(url))
     }
