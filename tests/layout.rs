@@ -1,4 +1,4 @@
-//! Keeps the architecture page true: imports point down its list, and no two modules need each other.
+//! Keeps CONTRIBUTING.md true: imports point down its list, and no two modules need each other.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

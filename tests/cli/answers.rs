@@ -21,15 +21,12 @@ fn a_prompt_is_sent_as_it_is_in_its_file_and_a_change_sends_the_rows_again() {
     );
     dir.run(&format!("run jobs {ASK}"), 0);
     assert_eq!(api.hits()[0].json()["system"], prompt);
-    dir.write("prompt.txt", "Label {text}.");
-    assert_has(
-        &dir.run(&format!("run jobs {ASK} --idempotent"), 0).err(),
-        "`{text}` in `prompt.txt` is sent as it stands",
-    );
+    dir.write("prompt.txt", "Label it.");
+    dir.run(&format!("run jobs {ASK} --idempotent"), 0);
     assert_eq!(api.count(), 4);
 
     let body = |template: &str| {
-        format!("run jobs --url-template /a --dry-run --body-template '{template}'")
+        format!("run jobs --url-template /a --dry-run --fresh --body-template '{template}'")
     };
     assert_has(
         &dir.run(&body(r#"["{file:text}"]"#), 0).out(),

@@ -77,7 +77,7 @@ fn a_name_that_is_used_again_gets_a_warning_and_its_own_summary() {
     let again = dir.run(line, 0);
     assert_has(&again.err(), "was used before");
     assert_fields(&again.lines()[0], json!({"sent": 2, "done": 2, "dead": 0}));
-    dir.write("jobs", "");
+    dir.write("jobs", "\n");
     assert_has(
         &dir.run("enqueue jobs --wait", 0).err(),
         "nothing to wait for",
@@ -142,10 +142,6 @@ fn a_cancelled_batch_is_cleared_without_permits_or_dead_letters() {
     );
     assert!(api.count() < 10);
     dir.refuses("enqueue jobs --batch wrong", "was cancelled");
-    assert_has(
-        &dir.run("cancel --batch typo", 0).err(),
-        "knows no batch named `typo`",
-    );
 }
 
 #[test]

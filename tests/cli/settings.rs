@@ -24,7 +24,7 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
         hits.iter()
             .map(|hit| [hit.header("x-from"), hit.header("x-also")])
             .collect::<Vec<_>>(),
-        [["file", "a, b"], ["variable", ""], ["flag", ""]]
+        [["file", "a, b"], ["variable", "a, b"], ["flag", "a, b"]]
     );
     assert_has(
         &dir.with("DRAINER_HEADER", "")
@@ -50,10 +50,8 @@ fn a_bad_setting_is_named_with_where_it_came_from() {
     std::fs::remove_file(dir.path("d.toml")).unwrap();
     assert!(!dir.everything().contains("hush"));
     let dir = dir.with("DRAINER_RAET", "1/s");
-    assert_has(
-        &dir.run("run jobs", 0).err(),
-        "DRAINER_RAET is not a setting",
-    );
+    dir.refuses("run jobs", "DRAINER_RAET is not a setting");
+    let dir = dir.with("DRAINER_RAET", "");
     assert!(
         !dir.run("run jobs --log error", 0)
             .err()

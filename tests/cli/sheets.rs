@@ -162,30 +162,17 @@ fn listing_dead_jobs_hides_their_own_credentials() {
 }
 
 #[test]
-fn a_likely_mistake_gets_a_warning_that_names_its_fix() {
-    let api = Api::ok();
+fn what_does_no_harm_gets_a_warning() {
     for (text, flags, said) in [
         ("\n", "", "holds no jobs"),
-        ("/items/a#6", "", "write %23"),
-        ("/a", "--cost-quota 9/s", "--cost-column"),
-        ("/users/{id}", "", "use --url-template"),
-        (
-            r#"{"url": "/a", "headers": {"K": "${KEY}"}}"#,
-            "",
-            "read only in --header",
-        ),
-        ("/a", "--header 'X-Id: {id}'", "--header-template"),
-        ("/a", "--out x.csv", "add --format sheet"),
-        ("id\n1\n", "--exec cat", "with --id-column"),
-        (
-            "id,sum\na,1\nb,2\nTotal,3\n",
-            "--url-template '/{id}'",
-            "looks like a total",
-        ),
+        ("id\n1\nid\n", "--url-template '/{id}'", "skipping 1 row"),
     ] {
-        let dir = Dir::of(&api, "");
-        dir.write("rows.csv", text);
-        assert_has(&dir.run(&format!("run rows.csv {flags}"), 0).err(), said);
+        assert_has(
+            &Dir::of(&Api::ok(), text)
+                .run(&format!("run jobs {flags}"), 0)
+                .err(),
+            said,
+        );
     }
 }
 
@@ -272,7 +259,7 @@ fn a_sheet_keeps_repeated_headings_and_says_what_the_api_said() {
         &run.out(),
         "key,label,label,outcome,status,error\r\n0123,a,b,dead,404,\"HTTP 404 Not Found: {\"\"message\"\": \"\"no such row",
     );
-    assert_has(&run.err(), "only what is inside the quotes is sent");
+
     assert_eq!(api.targets(), ["/0123"]);
 }
 

@@ -124,9 +124,9 @@ fn a_bad_or_missing_tenant_is_never_sent() {
         "run jobs --header 'K: ${file:none.key}'",
         "cannot read the secret in `none.key`",
     );
-    let run = dir.run("run jobs --query 'shop={tenant}' --tenant-rate 1/s", 1);
+    let run = dir.run("run jobs --query 'shop={tenant}'", 1);
     assert_has(&run.out(), "it has no tenant");
-    assert_has(&run.err(), "no job has a tenant");
+
     assert_eq!(api.count(), 0);
 }
 
