@@ -18,6 +18,7 @@ import rig
 WORKERS = 3
 QUEUE = ["--queue", "jobs"]
 BATCH = [*QUEUE, "--batch", "demo"]
+COLUMNS = {"--id-column", "--cost-column", "--tenant-column"}
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 # These settings name parts of a real fleet, which the emulator does not have.
 PLACES = "QUEUE DLQ URGENT_QUEUE RESULTS_QUEUE TABLE BUDGET SHARE SERVICE MIN_TASKS MAX_TASKS OUT STATE BIN"
@@ -165,6 +166,17 @@ def save_results(path: Path) -> None:
         fail(f"cannot read the results:\n{found.stderr.decode()}")
 
 
+def divide(flags: list[str]) -> tuple[list[str], list[str]]:
+    """The flags that name a table's columns, which are for `enqueue`, and the rest."""
+    columns, rest, words = list[str](), list[str](), iter(flags)
+    for word in words:
+        if word.split("=")[0] in COLUMNS:
+            columns += [word] if "=" in word else [word, next(words, "")]
+        else:
+            rest.append(word)
+    return columns, rest
+
+
 def main(args: list[str]) -> int:
     if not shutil.which(rig.DRAINER):
         fail(f"there is no binary at {rig.DRAINER}", 2)
@@ -183,7 +195,8 @@ def main(args: list[str]) -> int:
         fleet.start_emulator(stack, port)
         jobs, *flags = args or fleet.start_api(stack)
         opaque = ["--opaque"] if given & {"--exec", "--forward"} else []
-        with running([rig.DRAINER, "enqueue", jobs, *BATCH, *opaque]) as enqueue:
+        columns, flags = divide(flags) if opaque and "--messages" not in given else ([], flags)
+        with running([rig.DRAINER, "enqueue", jobs, *BATCH, *opaque, *columns]) as enqueue:
             if enqueue.wait():
                 return enqueue.returncode
         try:

@@ -115,9 +115,10 @@ def last_release(folder: Path) -> None:
 
 
 def first_request(folder: Path) -> None:
+    """With no limit, since a worker under --share waits one gap before its first request."""
     waits = []
     with emulator(folder) as aws, socket.create_server(("127.0.0.1", 0)) as api:
-        flags = f"--queue jobs --base-url http://127.0.0.1:{api.getsockname()[1]} --rate 10/s".split()
+        flags = f"--queue jobs --base-url http://127.0.0.1:{api.getsockname()[1]} --rate unlimited".split()
         for _ in range(7):
             aws.enqueue(job_lines(1))
             began = time.time()
