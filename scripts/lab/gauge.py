@@ -124,15 +124,16 @@ def measure(
     args: Sequence[object],
     env: Mapping[str, str] = {},
     look: Callable[[float], None] = lambda resident: None,
+    code: int = 0,
 ) -> Usage:
-    """Runs a command to its end. Not by rusage for memory, which starts from this script's own."""
+    """Runs a command, which must exit with `code`. Not by rusage for memory: that starts from ours."""
     began, peak, process = time.time(), 0.0, start(args, folder / "log", env)
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         peak = max(peak, status_of(process, "VmHWM"))
         look(status_of(process, "VmRSS"))
         time.sleep(0.02)
     process.returncode = os.waitstatus_to_exitcode(ended[1])
-    if process.returncode:
+    if process.returncode != code:
         raise RuntimeError((folder / "log").read_text()[-2000:])
     return Usage(time.time() - began, ended[2].ru_utime + ended[2].ru_stime, peak)
 
