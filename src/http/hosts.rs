@@ -26,7 +26,7 @@ pub enum Hosts {
 
 impl Hosts {
     pub fn of(target: &Target, tls: &Tls, slots: usize) -> Result<Hosts> {
-        if let Target::Fixed(base) = target {
+        if let Target::Fixed(base, _) = target {
             return Hosts::one(base.url(), Route::to(base.url()), tls, slots);
         }
         let is_per_tenant = target.names_tenant();

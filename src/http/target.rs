@@ -14,8 +14,12 @@ const MARK: &str = "drainer-tenant";
 
 #[derive(Clone)]
 pub enum Target {
-    Fixed(Base),
-    Varying { template: Template, text: String },
+    /// With the name and the value of each variable that it was made of.
+    Fixed(Base, Vec<(String, String)>),
+    Varying {
+        template: Template,
+        text: String,
+    },
 }
 
 impl FromStr for Target {
@@ -44,7 +48,9 @@ impl FromStr for Target {
         Ok(if template.names_tenant() {
             varying
         } else {
-            Target::Fixed(base)
+            let named =
+                |reference: Reference| Some((reference.place.name().into(), variable(&reference)?));
+            Target::Fixed(base, template.references(None).filter_map(named).collect())
         })
     }
 }
@@ -52,14 +58,14 @@ impl FromStr for Target {
 impl Target {
     pub fn as_str(&self) -> &str {
         match self {
-            Target::Fixed(base) => base.as_str(),
+            Target::Fixed(base, _) => base.as_str(),
             Target::Varying { text, .. } => text,
         }
     }
 
     pub fn template(&self) -> Option<&Template> {
         match self {
-            Target::Fixed(_) => None,
+            Target::Fixed(..) => None,
             Target::Varying { template, .. } => Some(template),
         }
     }
@@ -75,7 +81,7 @@ impl Target {
         mut read: impl FnMut(&Reference) -> Result<String, E>,
     ) -> Result<Result<Base, String>, E> {
         let template = match self {
-            Target::Fixed(base) => return Ok(Ok(base.clone())),
+            Target::Fixed(base, _) => return Ok(Ok(base.clone())),
             Target::Varying { template, .. } => template,
         };
         let mut has_empty_part = false;

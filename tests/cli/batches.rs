@@ -163,7 +163,7 @@ fn urgent_jobs_go_first_and_count_as_waiting() {
     aws.tag(json!({"drainer:urgent": "hurry"}));
     assert_eq!(dir.run("status --json", 0).lines()[0]["waiting"], 33);
 
-    dir.run("work --rate 8/s --until-empty", 0);
+    dir.run("work --rate 8/s --share 1 --until-empty", 0);
     let last_urgent = api
         .targets()
         .iter()

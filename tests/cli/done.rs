@@ -255,7 +255,7 @@ fn what_is_not_text_keeps_its_bytes_and_no_secret() {
     );
 
     let dir = Dir::new();
-    dir.write("jobs", &jobs(1));
+    dir.write("jobs", jobs(1));
     let run = dir.run(r#"run jobs --rate unlimited --exec "printf '\\377\\n'""#, 0);
     assert_fields(
         &run.result("j0"),

@@ -63,7 +63,7 @@ fn on_ecs_a_limit_needs_a_table_or_a_share() {
     let ecs = Ecs::start(2);
     let dir = ecs.hosting(aws.dir(&api, &jobs(11)));
     dir.run("enqueue jobs", 0);
-    dir.refuses("work --rate 22/s", "give --table to share it, or --share N");
+    dir.refuses("work --rate 22/s", "give --table to share it; or --share N");
     dir.run("work --rate 22/s --share 4 --until-empty", 0);
     assert!(api.seconds(0, 10) > 1.7);
     ecs.service().clock_error_ms = 40.0;

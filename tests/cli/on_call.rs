@@ -23,7 +23,7 @@ fn events_become_requests_and_keep_their_envelopes_tenant_and_batch() {
     let dir = aws.dir(&api, "");
     let rows = r#"--messages rows --url-template '/contacts/{/contact/id}' --body-template '{"why": "{type}"}' --id-column /contact/id"#;
     let work = dir.run(
-        &format!("work --envelope sns {rows} --tenant-rate 2/s --until-empty -o -"),
+        &format!("work --envelope sns {rows} --tenant-rate 2/s --share 1 --until-empty -o -"),
         1,
     );
     assert_eq!(

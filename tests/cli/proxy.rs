@@ -157,7 +157,7 @@ fn a_call_and_its_reply_pass_unchanged_but_for_our_keys_and_urls() {
             .body("as it is")
     });
     let flags = format!(
-        "--base-url {}/v1 --header 'Authorization: for-{{tenant}}' --query key=secret-key",
+        "--base-url {}/v1 --header 'Authorization: for-{{tenant}}' --query key=secret-key --allow any-caller",
         api.url
     );
     let (_proxy, address) = Dir::of(&api, "").proxy(&flags);

@@ -146,12 +146,12 @@ fn each_tenant_has_its_own_host_and_a_key_from_a_command() {
         dir.write(&format!("{name}.url"), &api.url);
     }
     let flags = "--base-url '${file:{tenant}.url}/{tenant}' -H 'X-Key: ${exec:printf %s-sesame of-{tenant}}'";
-    dir.run(&format!("run jobs {flags} --log debug"), 0);
+    dir.run(&format!("run jobs {flags} --identical each --log debug"), 0);
     assert!(!dir.everything().contains("north-sesame"));
 
     let (_proxy, address) = dir.proxy(flags);
     dir.run(
-        &format!("run jobs --fresh --base-url http://{address} -H 'X-Drainer-Tenant: {{tenant}}'"),
+        &format!("run jobs --fresh --identical each --base-url http://{address} -H 'X-Drainer-Tenant: {{tenant}}'"),
         0,
     );
     for (name, api) in &hosts {
@@ -171,7 +171,7 @@ fn a_host_that_never_shakes_hands_holds_up_no_other_tenant() {
         let _open = socket;
         std::future::pending().await
     });
-    let dir = Dir::of(&api, &of_tenants(&["silent", "good"], 30));
+    let dir = Dir::of(&api, &of_tenants(&["silent", "good"], 30)).with("DRAINER_IDENTICAL", "each");
     dir.write("silent.url", format!("https://{silent}"));
     dir.write("good.url", &api.url);
     let run = dir.start("run jobs --base-url '${file:{tenant}.url}'");

@@ -169,7 +169,7 @@ fn where_checks_sends_and_counts_only_its_rows_and_a_sheet_keeps_the_rest() {
         sheet
     );
     assert_has(
-        &dir.run(&format!("{line} --where kind=z"), 0).err(),
+        &dir.run(&format!("{line} --where kind=nothing"), 0).err(),
         "no row of `jobs` matches",
     );
     dir.refuses(&format!("{line} --where sort=y"), "no column `sort`");

@@ -142,7 +142,7 @@ fn standard_input_drains_too() {
     let dir = Dir::of(&api, "/a\n/a\n");
     let run = dir
         .spawn(
-            dir.drainer("run -")
+            dir.drainer("run - --identical each")
                 .stdin(File::open(dir.path("jobs")).unwrap()),
         )
         .exits(0);

@@ -228,7 +228,7 @@ fn each_tenant_has_its_own_oauth_token_and_a_replaced_refresh_token_is_used() {
     let dir = Dir::of(&api, &(of("a", 1) + &of("b", 1)))
         .with("R_a", "grant-a")
         .with("R_b", "grant-b");
-    let grant = "--oauth-client-id app --oauth-refresh-token '${R_{tenant}}'";
+    let grant = "--oauth-client-id app --oauth-refresh-token '${R_{tenant}}' --allow fixed-token";
     let run = dir.run(
         &format!("run jobs --oauth-token-url {} {grant}", tokens.url),
         0,
@@ -343,7 +343,7 @@ fn hung_token_requests_shut_no_tenant_out() {
     });
     let api = Api::ok();
     let hung: String = (0..64).map(|n| of(&format!("a{n}"), 1)).collect();
-    let grant = "--oauth-client-id app --oauth-refresh-token '{tenant}'";
+    let grant = "--oauth-client-id app --oauth-refresh-token '{tenant}' --allow fixed-token";
     let run = Dir::of(&api, &(hung + &of("good", 1))).start(&format!(
         "run jobs --oauth-token-url {} {grant}",
         tokens.url

@@ -53,7 +53,7 @@ fn a_spell_of_replies_that_match_retry_on_is_an_outage() {
 fn an_unread_standard_error_costs_log_lines_and_no_progress() {
     let api = Api::ok();
     let dir = Dir::of(&api, &("http://elsewhere/\n".repeat(8000) + "/last"));
-    let mut command = dir.drainer("run jobs --out results");
+    let mut command = dir.drainer("run jobs --out results --identical each");
     let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
     api.wait_for(1);
     let mut said = String::new();

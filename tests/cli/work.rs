@@ -40,7 +40,7 @@ fn jobs_end_done_or_as_dead_letters_with_their_reason() {
     letters.sort_by_key(|letter| letter["Body"].to_string());
     assert_eq!(
         stamp(&letters[0])["dead"],
-        json!({"reason": "HTTP 404 Not Found", "status": 404, "reply": "\\u{7}why"})
+        json!({"reason": "HTTP 404 Not Found", "status": 404, "reply": "\\u{7}why", "queue": "jobs"})
     );
     assert_eq!(
         letters[0]["MessageAttributes"]["tenant"]["StringValue"],
@@ -84,7 +84,7 @@ fn sigterm_finishes_running_jobs_and_hands_back_the_rest_at_once() {
     let api = Api::start(|_| status(200).after(1000));
     let dir = aws.dir(&api, &jobs(50));
     dir.run("enqueue jobs", 0);
-    let worker = dir.start("work --rate 5/s --visibility-timeout 10m --out -");
+    let worker = dir.start("work --rate 5/s --share 1 --visibility-timeout 10m --out -");
     api.wait_for(3);
     let done = worker.stop(0).lines().len();
     assert_eq!(
@@ -287,7 +287,7 @@ fn embedded_metrics_add_up_and_are_flushed_at_exit() {
     let dir = aws.dir(&api, &jobs(10));
     dir.run("enqueue jobs", 0);
     let [document] = &dir
-        .run("work --until-empty --rate 50/s --metrics emf", 1)
+        .run("work --until-empty --rate 50/s --share 1 --metrics emf", 1)
         .lines()[..]
     else {
         panic!("one line a minute")
@@ -345,7 +345,7 @@ fn a_drain_that_is_stopped_is_unfinished() {
     let api = Api::ok();
     let dir = aws.dir(&api, &jobs(20));
     dir.run("enqueue jobs", 0);
-    let worker = dir.start("work --until-empty --rate 1/s");
+    let worker = dir.start("work --until-empty --rate 1/s --share 1");
     api.wait_for(1);
     worker.stop(3);
 }

@@ -167,7 +167,7 @@ impl State {
 
     fn is_fresh(&self, entry: &Entry) -> bool {
         self.idleness
-            .is_none_or(|most| entry.idle_for() <= most.when_taken)
+            .is_none_or(|most| entry.idle_for() < most.when_taken)
     }
 
     fn take(&mut self, new_since: Option<Instant>) -> Option<Result<Way, Cause>> {

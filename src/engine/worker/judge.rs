@@ -219,9 +219,9 @@ impl Judging {
         Ok(())
     }
 
-    /// A throttle or a 403 may be the API's word to everyone, and so may anything in an outage. Those await their ruling.
+    /// A refused key is most likely everyone's, and so is anything in an outage. Those await their ruling.
     fn is_halved_at_once(&self, failure: &Failure, owner: &Owner) -> bool {
-        !failure.fault.is_denial() && !self.gate.scopes().is_down(owner)
+        failure.fault != Fault::Unauthorized && !self.gate.scopes().is_down(owner)
     }
 
     /// Each half goes as a request of its own, and its jobs pay nothing.

@@ -297,7 +297,15 @@ impl Credentials {
         let Some(target) = &self.settings.target else {
             return Ok(None);
         };
-        let mut read = Keys::default();
+        let mut read = Keys {
+            secrets: self.settings.secrets.clone(),
+            ..Keys::default()
+        };
+        if let Target::Fixed(_, variables) = target {
+            variables
+                .iter()
+                .for_each(|(name, value)| read.secrets.add_variable(name, value));
+        }
         let filled = target.fill(tenant, |reference| self.read(reference, &mut read))?;
         keys.sources.append(&mut read.sources);
         let unfit = |cause: String| Refusal::denied(format!("its base URL is unfit: {cause}"));

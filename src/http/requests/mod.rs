@@ -94,7 +94,7 @@ impl Http {
             is_idempotent,
         } = settings;
         let route = match &target {
-            Target::Fixed(base) => Route::to(base.url()),
+            Target::Fixed(base, _) => Route::to(base.url()),
             Target::Varying { .. } => Route::AsConfigured,
         };
         wire.credentials.target = Some(target);
