@@ -22,7 +22,7 @@ pub fn unwrapped(cell: &str) -> Option<&str> {
 }
 
 /// A negative number needs none.
-fn needs_guard(cell: &str) -> bool {
+pub fn needs_guard(cell: &str) -> bool {
     let cell = cell.trim_start_matches('\'');
     let is_number = |digits: &str| {
         digits

@@ -180,14 +180,14 @@ fn each_doubt_names_its_place_and_its_kind_and_can_be_allowed() {
 #[test]
 fn ordinary_rows_need_no_flag() {
     let api = Api::ok();
-    let text = "id,note,2024\nC#,,1\nTotal,use {id} here,2\nx,1.5e-7,7\nlast,,\n";
+    let text = "id,note,2024\nC#,,1\nTotal,use {id} here,2\nx,1.5e-7,7\n'=a,=b,3\nlast,,\n";
     Dir::of(&api, text).run(&format!("run jobs {CREATE}"), 0);
     let dir = Dir::of(&api, "id,email,code\n1,,#N/A\n\nSource: us\n");
     dir.run(
         "run jobs --url-template '/{id}?email={email?}&all=1' --where id=1",
         0,
     );
-    assert_eq!(api.targets()[4..], ["/1?all=1"]);
+    assert_eq!(api.targets()[5..], ["/1?all=1"]);
     Dir::of(&api, "id\n").run(&format!("run jobs {DELETE}"), 0);
 }
 

@@ -169,6 +169,10 @@ pub fn read(
     }
 }
 
+fn of_column(column: &str, flaw: &str) -> String {
+    format!("the column `{}` {flaw}", excerpt(column, 80))
+}
+
 impl Settings {
     /// All that the flags do with a table's columns.
     fn columns<'a>(&'a self, recipe: &'a Recipe) -> Use<'a> {
@@ -277,10 +281,21 @@ impl Reading<'_> {
         let sent = recipe.columns();
         // The latest lines that would be sent, since only the end shows which are a total and notes.
         let mut chosen = VecDeque::new();
+        let mut guarded = Vec::new();
         while let Some(found) = table.next_row()? {
             let line = found.line;
+            let guard = found
+                .guards
+                .iter()
+                .find(|(column, _)| sent.has(column))
+                .map(|(column, flaw)| of_column(column, flaw));
             let row = self.checked_row(found, &sent);
             if row.as_ref().is_ok_and(|row| row.is_chosen) {
+                guarded.extend(
+                    guard
+                        .filter(|_| guarded.len() < MOST_PROBLEMS)
+                        .map(|cause| (line, cause)),
+                );
                 chosen.push_front(line);
                 chosen.truncate(MOST_NOTES + 1);
             }
@@ -288,8 +303,14 @@ impl Reading<'_> {
                 return Ok(());
             }
         }
-        for (line, cause) in table.footer().filter(|(line, _)| chosen.contains(line)) {
-            let checked = self.terms.allowed.check(Doubt::Totals, || cause.into());
+        let footer = table.footer().filter(|(line, _)| chosen.contains(line));
+        let footer = footer.map(|(line, cause)| (Doubt::Totals, line, cause.into()));
+        let guarded = guarded
+            .into_iter()
+            .filter(|_| !table.has_bare_formulas)
+            .map(|(line, cause)| (Doubt::Cells, line, cause));
+        for (doubt, line, cause) in footer.chain(guarded) {
+            let checked = self.terms.allowed.check(doubt, || cause);
             self.problems
                 .extend(checked.err().map(|cause| Problem { line, cause }));
         }
@@ -312,6 +333,7 @@ impl Reading<'_> {
             flaws,
             hidden,
             shortfall,
+            ..
         } = found;
         let cells = cells?;
         let text = serde_json::to_string(&cells).expect("cells are JSON");
@@ -330,9 +352,7 @@ impl Reading<'_> {
                 .chain(hidden)
                 .find(|(column, _)| sent.has(column))
             {
-                allowed.check(Doubt::Cells, || {
-                    format!("the column `{}` {flaw}", excerpt(&column, 80))
-                })?;
+                allowed.check(Doubt::Cells, || of_column(&column, &flaw))?;
             }
         }
         Ok(Row {

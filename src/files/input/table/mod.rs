@@ -58,6 +58,8 @@ pub struct Table<'a> {
     is_ours: bool,
     /// Nothing but its place says that the header is one.
     may_be_a_row: bool,
+    /// A cell that we would have guarded is bare, so no apostrophe in this table is ours.
+    pub has_bare_formulas: bool,
     /// From 0.
     pub hidden_columns: Vec<RangeInclusive<usize>>,
     /// The lines that repeat the header, and are skipped: the first, and how many.
@@ -79,6 +81,8 @@ pub struct Row {
     pub flaws: Vec<(String, String)>,
     /// The hidden columns that it has a value in.
     pub hidden: Vec<String>,
+    /// The columns whose cells look guarded, and why that matters.
+    pub guards: Vec<(String, String)>,
     /// Why it may be no row at all.
     pub shortfall: Option<String>,
 }
@@ -157,6 +161,7 @@ impl<'a> Table<'a> {
             is_padded: separator.is_some() && !is_ours && names != header.cells,
             is_ours,
             may_be_a_row: layout.header_line.is_none() && columns.named.is_empty(),
+            has_bare_formulas: false,
             hidden_columns: Vec::new(),
             repeats: None,
             totals: Totals::default(),
@@ -260,7 +265,7 @@ impl<'a> Table<'a> {
         record.cells.resize(self.names.len(), String::new());
     }
 
-    fn row(&self, mut record: Record) -> Row {
+    fn row(&mut self, mut record: Record) -> Row {
         let mut kinds = Kinds::new();
         let mut flaws = Vec::new();
         for (key, kind) in self.keys.iter().zip(std::mem::take(&mut record.kinds)) {
@@ -271,8 +276,11 @@ impl<'a> Table<'a> {
             }
         }
         let mut hidden = Vec::new();
+        let mut guards = Vec::new();
         for (place, (key, cell)) in self.keys.iter().zip(&record.cells).enumerate() {
-            flaws.extend(self.flaw(cell).map(|flaw| (key.name.clone(), flaw)));
+            flaws.extend(spoilt::flaw(cell).map(|flaw| (key.name.clone(), flaw)));
+            guards.extend(self.guard(cell).map(|flaw| (key.name.clone(), flaw)));
+            self.has_bare_formulas |= !cell.starts_with('\'') && formula::needs_guard(cell);
             if !cell.is_empty()
                 && self
                     .hidden_columns
@@ -301,12 +309,13 @@ impl<'a> Table<'a> {
             cells: self.object(record.cells),
             kinds,
             flaws,
+            guards,
             hidden,
             shortfall,
         }
     }
 
-    fn flaw(&self, cell: &str) -> Option<String> {
+    fn guard(&self, cell: &str) -> Option<String> {
         let is_guarded = !self.is_workbook() && !self.is_ours && formula::unguarded(cell).is_some();
         let guarded = || {
             format!(
@@ -315,7 +324,7 @@ impl<'a> Table<'a> {
                 excerpt(cell, 40)
             )
         };
-        is_guarded.then(guarded).or_else(|| spoilt::flaw(cell))
+        is_guarded.then(guarded)
     }
 
     fn elsewhere(&self) -> String {
