@@ -19,6 +19,8 @@ use crate::policy::writes::{Claim, Refusal, Settled, Turn};
 
 /// A claim whose write has not gone by then is given up, since a crash would put it in doubt.
 const KEPT_UNSENT: Duration = secs(3);
+/// A table this slow hands out permits in rare bursts, and claiming again would only slow it more.
+const SLOW_CALL: Duration = ms(500);
 const KEPT_FOR_OTHERS: Duration = secs(30);
 /// The heart goes on beating for this long after the last write, for one that waits in the queue for a dead task.
 const BEATS_ON: Duration = secs(60);
@@ -73,8 +75,8 @@ pub struct Claims {
     pulse: Pulse,
     next_beat: Time,
     used_at: Time,
-    /// When a claim last went unanswered.
-    asked_again_at: Time,
+    /// Until then claims are held up: one went unanswered, or the table is slow.
+    delayed_until: Time,
     retry_state: RetryState,
     pub calls: Calls<News>,
     /// How many actions are in open calls.
@@ -97,7 +99,7 @@ impl Claims {
             pulse: Pulse::default(),
             next_beat: Time(0),
             used_at: Time(0),
-            asked_again_at: Time(0),
+            delayed_until: Time(0),
             retry_state: RetryState::default(),
             calls: Calls::new(),
             open: 0,
@@ -345,7 +347,7 @@ impl Claims {
             let is_unused =
                 matches!(self.standing(number), Standing::Granted { since, .. } if since == at);
             // A request in bulk needs all its claims, so the first must wait for the last.
-            let until = (at.max(self.asked_again_at) + KEPT_UNSENT).min(at + KEPT_FOR_OTHERS);
+            let until = (at.max(self.delayed_until) + KEPT_UNSENT).min(at + KEPT_FOR_OTHERS);
             if is_unused && now < until {
                 return until;
             }
@@ -390,6 +392,7 @@ impl Claims {
                 stored: Ok(()),
             } => {
                 self.pulse.beat(sent_at, now);
+                self.note_pace(sent_at, now);
                 self.next_beat = sent_at + BEATS_APART;
             }
             News::Beat { stored, .. } => {
@@ -403,6 +406,7 @@ impl Claims {
             } => {
                 self.open -= actions.len();
                 self.latency = (self.latency * 7 + (now - asked_at)) / 8;
+                self.note_pace(asked_at, now);
                 let is_silent = answers.iter().all(Result::is_err);
                 let mut outcome = Ok(());
                 for ((claim, action), answer) in actions.into_iter().zip(answers) {
@@ -417,6 +421,12 @@ impl Claims {
             }
         }
         Ok(refusals)
+    }
+
+    fn note_pace(&mut self, asked_at: Time, now: Time) {
+        if now - asked_at >= SLOW_CALL {
+            self.delayed_until = now + BEATS_APART;
+        }
     }
 
     fn close(
@@ -434,7 +444,7 @@ impl Claims {
         entry.is_in_a_call = false;
         if answer.as_ref().is_err_and(is_transient) {
             if action == Action::Claim {
-                self.asked_again_at = now;
+                self.delayed_until = self.delayed_until.max(now);
             }
             entry.action = Some(entry.action.map_or(action, |next| next.after(Some(action))));
         }
