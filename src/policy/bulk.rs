@@ -85,6 +85,15 @@ impl Sizing {
         self.jobs == self.most
     }
 
+    /// The size that it is heading for.
+    pub fn expected(&self) -> usize {
+        if self.is_doubling {
+            self.most
+        } else {
+            self.jobs
+        }
+    }
+
     /// The API took a request of this many jobs, and some are done.
     pub fn passed(&mut self, jobs: usize) {
         self.proven = self.proven.max(jobs);

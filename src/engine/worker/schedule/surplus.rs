@@ -165,10 +165,17 @@ impl Scheduler {
         let Some(cancelled_at) = oldest.and_then(|at| self.cancellations.latest_since(at)) else {
             return;
         };
+        // Requests that were made while the size was growing are merged on their return, so they share places.
+        let full = queue.sizing.unwrap_or(self.sizing).expected();
+        let jobs = |request: &Request| match request.first().has_been_deferred() {
+            true => full,
+            false => request.size().min(full),
+        };
+        let filled: usize = queue.surplus.iter().map(jobs).sum();
         let surplus = Surplus {
             jobs: queue.surplus.len(),
             after: now + wait + gap.saturating_mul(queue.ready().requests as u32),
-            gap,
+            gap: gap.mul_f64(filled as f64 / (full * queue.surplus.len()) as f64),
             starts_afresh: cancelled_at > queue.placed_at.max(now - longest),
         };
         let Some(places) = self.gate.limiter.tenants().places(tenant, surplus, now) else {
