@@ -468,3 +468,15 @@ fn rows_in_pairs_with_one_key_still_fill_their_requests() {
         .run(&format!("run jobs {BULK} --bulk-key /n"), 0);
     assert!(api.count() < 60, "{}", api.count());
 }
+
+#[test]
+fn the_halves_of_a_request_with_a_throttle_of_its_own_pause_nobody() {
+    let api = Api::start(|hit| match numbers(hit).contains(&57) {
+        true => status(429).header("retry-after", 1),
+        false => echo(hit),
+    });
+    let run = Dir::of(&api, &records(400)).run(&format!("run jobs {BULK} --max-attempts 2"), 1);
+    assert_eq!(Vec::from_iter(dead(&run)), ["r57"]);
+    let stderr = run.err();
+    assert!(stderr.matches("pausing for").count() <= 3, "{stderr}");
+}

@@ -477,6 +477,8 @@ impl Judging {
         if may_be_spoilt && is_blamed && denial.is_none() {
             let history = History {
                 has_lost_reply: history.has_lost_reply,
+                // Otherwise each half would pause everyone to show again that the throttle is its own.
+                fault: history.fault.filter(|fault| *fault == Fault::Throttled),
                 ..History::default()
             };
             return self.halve(request, history, &cause, &output, now);
