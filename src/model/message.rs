@@ -11,10 +11,10 @@ use super::cell::Kinds;
 use super::history::History;
 use super::json::{self, is_zero};
 use super::name::name;
+use super::order::Order;
 use super::tenant::{self, Tenant};
 use super::time::Time;
 use super::tries::Tries;
-use super::write::Order;
 
 /// The attribute in which any producer names a message's tenant.
 pub const TENANT: &str = "drainer.tenant";

@@ -13,6 +13,7 @@ pub mod json;
 pub mod location;
 pub mod message;
 pub mod name;
+pub mod order;
 pub mod pointer;
 pub mod record;
 pub mod secrets;

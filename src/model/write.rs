@@ -15,16 +15,6 @@ use super::time::{Time, secs};
 /// Two like messages that were sent further apart than this are two jobs.
 const RETRIES_WITHIN: Duration = secs(3600);
 
-/// How writes to one record go.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Order {
-    #[default]
-    Strict,
-    Latest,
-    Any,
-}
-
 #[derive(Clone, Debug)]
 pub struct Write {
     /// It must not go again once the API may have had it.

@@ -11,9 +11,9 @@ use super::fleet::Fleet;
 use super::promises::{self, Verdict, require};
 use super::simulate;
 use crate::http::requests::Bulk;
+use crate::model::order::Order;
 use crate::model::record::Ending;
 use crate::model::time::{ms, secs};
-use crate::model::write::Order;
 
 const JOBS: usize = 150;
 

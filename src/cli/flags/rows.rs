@@ -10,8 +10,8 @@ use crate::files::input::{Body, BodyTemplate, HeaderTemplate, Recipe, Shape, Ter
 use crate::model::allow::Allowed;
 use crate::model::envelope::Envelope;
 use crate::model::job::Job;
+use crate::model::order::Order;
 use crate::model::text::printable;
-use crate::model::write::Order;
 
 const LARGEST_TEMPLATE: u64 = 1 << 20;
 

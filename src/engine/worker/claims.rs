@@ -12,8 +12,9 @@ use crate::engine::handler::{Held, Verdict};
 use crate::engine::journal::{Action, Answer, Journal};
 use crate::model::error::is_transient;
 use crate::model::fault::Reach;
+use crate::model::order::Order;
 use crate::model::time::{Time, ms, secs};
-use crate::model::write::{Order, Place};
+use crate::model::write::Place;
 use crate::policy::writes::pulse::{BEATS_APART, Pulse};
 use crate::policy::writes::{Claim, Refusal, Settled, Turn};
 

@@ -13,7 +13,7 @@ use crate::engine::meter::Meter;
 use crate::engine::queue::Queue;
 use crate::engine::sink::Sink;
 use crate::engine::store::Store;
-use crate::model::write::Order;
+use crate::model::order::Order;
 use crate::policy::failures::backoff::Backoff;
 use crate::policy::failures::halt::Halt;
 

@@ -38,9 +38,9 @@ use crate::model::envelope::Envelope;
 use crate::model::job::Job;
 use crate::model::json;
 use crate::model::message::Message;
+use crate::model::order::Order;
 use crate::model::tenant;
 use crate::model::text::{excerpt, plural, shown};
-use crate::model::write::Order;
 
 const SCRATCH: &str = "cannot keep the jobs in the temporary folder (TMPDIR)";
 const WHICH_ORDER: &str = "hint: give --order strict if they write to one record, or --order any if \

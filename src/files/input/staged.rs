@@ -10,9 +10,10 @@ use super::problem::{MOST_PROBLEMS, Problem};
 use crate::model::cell::Kinds;
 use crate::model::job::short_hash;
 use crate::model::message::{Stamp, nonce};
+use crate::model::order::Order;
 use crate::model::tenant::Tenant;
 use crate::model::text::excerpt;
-use crate::model::write::{Change, Extent, Order};
+use crate::model::write::{Change, Extent};
 
 /// Bytes of jobs read back at a time.
 const PAGE: usize = 1 << 18;

@@ -10,8 +10,9 @@ pub mod record;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::order::Order;
 use crate::model::time::Time;
-use crate::model::write::{Extent, Order, Place};
+use crate::model::write::{Extent, Place};
 
 /// A write in a worker's hand.
 #[derive(Debug)]

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Holder, Refusal, Turn};
-use crate::model::write::{Extent, Order, Place};
+use crate::model::order::Order;
+use crate::model::write::{Extent, Place};
 
 /// Past this many, the fields that PATCHes have set count as all fields. It keeps the item near 1 KB, which is one write unit.
 const MOST_FIELDS: usize = 20;
