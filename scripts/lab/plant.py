@@ -105,8 +105,8 @@ BUGS = [
     Bug(
         "answers are taken in order, whatever their keys",
         "http/requests/bulk.rs",
-        "self.pair(manifest, &answers)",
-        "answers.iter().copied().map(Ok).collect()",
+        "answers::by_key(field, asked, answers)",
+        "answers::by_order(asked, answers)",
         "has the answer",
         "the_promises_hold_in_bulk",
     ),
