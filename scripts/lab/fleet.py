@@ -157,13 +157,16 @@ class Fleet:
                 worker.wait(20)
 
 
-def save_results(path: Path) -> None:
+def save_results(path: Path, is_finished: bool) -> None:
     found = subprocess.run([rig.DRAINER, "results", *BATCH], capture_output=True, start_new_session=True)
     if found.stdout:
         path.write_bytes(found.stdout)
         say(f"The results are in {path}")
-    if found.returncode:
+    if found.returncode and is_finished:
         fail(f"cannot read the results:\n{found.stderr.decode()}")
+    if found.returncode:
+        # What stopped the batch decides the exit code.
+        say(found.stderr.decode().strip())
 
 
 def divide(flags: list[str]) -> tuple[list[str], list[str]]:
@@ -199,15 +202,17 @@ def main(args: list[str]) -> int:
         with running([rig.DRAINER, "enqueue", jobs, *BATCH, *opaque, *columns]) as enqueue:
             if enqueue.wait():
                 return enqueue.returncode
+        is_finished = False
         try:
             code = fleet.drain(flags)
+            is_finished = True
             say("\n" + fleet.log("wait").strip())
             if code:
                 subprocess.run([rig.DRAINER, "dlq", "list", *QUEUE])
         finally:
             # The emulator forgets everything, so even a stopped batch's results are saved first.
             ignore_signals()
-            save_results(results)
+            save_results(results, is_finished)
         if api := fleet.servers.get("the API"):
             api.terminate()
             api.wait(20)
