@@ -229,10 +229,7 @@ impl Reply {
 
     /// Whether one job in a request of several may be why all of it failed.
     pub fn may_be_spoilt(&self) -> bool {
-        let is_taken = self
-            .output
-            .status
-            .is_some_and(|status| (200..300).contains(&status));
+        let is_taken = self.output.has_2xx();
         matches!(&self.verdict, Verdict::Failed(failure) if !is_taken && matches!(failure.reach, Reach::Answered | Reach::Lost))
     }
 

@@ -106,6 +106,11 @@ impl Output {
         )
     }
 
+    pub fn has_2xx(&self) -> bool {
+        self.status
+            .is_some_and(|status| (200..300).contains(&status))
+    }
+
     pub fn size(&self) -> usize {
         self.body.as_ref().map_or(0, String::len)
     }

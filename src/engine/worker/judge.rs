@@ -132,8 +132,7 @@ impl Judging {
         if matches!(reply.outcome(), Outcome::Throttled { .. }) && reply.has_a_success() {
             permit.report(Outcome::Passed, None, &mut history, request.first().about());
         }
-        let may_be_spoilt =
-            reply.may_be_spoilt() && request.size() > 1 && request.first().stamp.next.is_none();
+        let may_be_spoilt = reply.may_be_spoilt() && request.can_be_halved();
         let place = permit.report(
             reply.outcome(),
             reply.rest,
@@ -377,12 +376,9 @@ impl Judging {
         }
         let history = request.history();
         self.unruled += request.size();
-        let is_taken = failure.reach == Reach::Taken
-            || output
-                .status
-                .is_some_and(|status| (200..300).contains(&status));
+        let is_taken = failure.reach == Reach::Taken || output.has_2xx();
         let failed = Failed {
-            may_be_spoilt: request.size() > 1 && request.first().stamp.next.is_none() && !is_taken,
+            may_be_spoilt: request.can_be_halved() && !is_taken,
             request,
             cause: failure.cause.clone(),
             advice,

@@ -148,6 +148,11 @@ impl Request {
         Request::of_part(jobs, self.ready_at)
     }
 
+    /// The later steps of an operation are for all its jobs, so halves would ask the same.
+    pub fn can_be_halved(&self) -> bool {
+        self.size() > 1 && self.first().stamp.next.is_none()
+    }
+
     pub fn halves(mut self) -> impl Iterator<Item = Request> {
         let second = self.jobs.split_off(self.size() / 2);
         [self.jobs, second]
