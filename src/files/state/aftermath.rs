@@ -6,7 +6,7 @@ use rusqlite::{Connection, TransactionBehavior};
 use super::docs;
 use super::load::Loaded;
 use super::queue::{CURSORS, Cursors};
-use super::schema::{IS_READ, LOADED, WAS_SENT};
+use super::schema::{HAS_LEFT, IS_READ, LOADED, WAS_SENT};
 
 /// What a request that replaces a resource is about, and null for any other.
 const RESOURCE: &str =
@@ -74,8 +74,7 @@ fn forget_replaced(db: &Connection) -> Result<()> {
             [],
         )
     };
-    let has_left = "NOT listed AND seq NOT IN (SELECT seq FROM skipped WHERE seq NOT NULL)";
-    let forgotten = forget("id", "true")? + forget(RESOURCE, has_left)?;
+    let forgotten = forget("id", "true")? + forget(RESOURCE, HAS_LEFT)?;
     if forgotten > 0 {
         db.execute_batch(&format!(
             "DELETE FROM pages WHERE seq NOT IN (SELECT seq FROM jobs);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::outcomes::each_job;
-use super::schema::IS_READ;
+use super::schema::{HAS_LEFT, IS_READ};
 use crate::model::job::{Job, fingerprint};
 use crate::model::json;
 use crate::model::message::Message;
@@ -19,11 +19,11 @@ pub struct Edit {
 
 /// Notes how the input stands before it is merged. Returns the last job's `seq`.
 pub fn before_merge(db: &Connection) -> Result<i64> {
-    db.execute_batch(
+    db.execute_batch(&format!(
         "DROP TABLE IF EXISTS temp.absent;
          CREATE TEMP TABLE absent (seq INTEGER PRIMARY KEY);
-         INSERT INTO absent SELECT seq FROM jobs WHERE NOT listed AND seq NOT IN (SELECT seq FROM skipped WHERE seq NOT NULL)",
-    )?;
+         INSERT INTO absent SELECT seq FROM jobs WHERE {HAS_LEFT}"
+    ))?;
     Ok(
         db.query_row("SELECT coalesce(max(seq), 0) FROM jobs", [], |row| {
             row.get(0)

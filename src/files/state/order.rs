@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rusqlite::{Connection, params};
 
-use super::schema::{BEHIND, IS_READ};
+use super::schema::{BEHIND, HAS_LEFT, IS_READ};
 use crate::model::job::Job;
 use crate::model::message::Stamp;
 use crate::model::record::Ending;
@@ -106,7 +106,7 @@ fn list_writes(db: &Connection) -> Result<()> {
     let mut insert = db.prepare("INSERT INTO writes VALUES (?1, ?2, ?3)")?;
     let mut jobs = db.prepare(&format!(
         "SELECT seq, body, stamp, outcome, listed FROM jobs
-         WHERE (listed OR seq IN (SELECT seq FROM skipped WHERE seq NOT NULL)) AND NOT {IS_READ}"
+         WHERE NOT {HAS_LEFT} AND NOT {IS_READ}"
     ))?;
     for write in jobs.query_and_then([], Write::read)? {
         if let Some(Write { seq, turn, .. }) = write? {

@@ -10,6 +10,9 @@ use crate::model::time::secs;
 /// Whether a job may have reached the API.
 pub const WAS_SENT: &str = "(outcome NOT NULL OR stamp ->> 'failures' > 0 OR stamp ->> 'in_doubt' OR \
     stamp -> 'poll' NOT NULL)";
+/// Whether a job's row is no longer in the input, not even as one that was left out.
+pub const HAS_LEFT: &str =
+    "(NOT listed AND seq NOT IN (SELECT seq FROM skipped WHERE seq NOT NULL))";
 /// Whether a job that is a request only reads.
 pub const IS_READ: &str = "iif(json_valid(body),
     coalesce(upper(trim(body ->> 'method')) IN ('GET', 'HEAD', 'OPTIONS'), body ->> 'body' IS NULL), true)";
