@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use super::envelope::check_unwrapped;
 use super::json;
 use super::tenant::Tenant;
-use super::text::{excerpt, printable};
+use super::text::{excerpt, printable, starts_in_any_case};
 
 pub const LONGEST_ID: usize = 1024;
 /// Far more than any server takes. A header map panics past 24,576.
@@ -206,10 +206,7 @@ impl Job {
 }
 
 fn is_url(text: &str) -> bool {
-    let starts = |start: &str| {
-        text.get(..start.len())
-            .is_some_and(|it| it.eq_ignore_ascii_case(start))
-    };
+    let starts = |start: &str| starts_in_any_case(text, start);
     let is_comment = starts("// ") || starts("/* ");
     (starts("/") && !is_comment) || starts("http://") || starts("https://")
 }

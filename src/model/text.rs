@@ -96,6 +96,11 @@ pub fn with_reply(cause: &str, reply: &str) -> String {
     }
 }
 
+pub fn starts_in_any_case(text: &str, start: &str) -> bool {
+    text.get(..start.len())
+        .is_some_and(|it| it.eq_ignore_ascii_case(start))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,6 +10,7 @@ use crate::model::cause::Kind;
 use crate::model::fault::Fault;
 use crate::model::json;
 use crate::model::pointer::Pointer;
+use crate::model::text::starts_in_any_case;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Flaw {
@@ -86,10 +87,7 @@ pub fn is_json(label: &Mime) -> bool {
 /// Such as a sign-in or maintenance page. Some servers label everything so, so the text counts too.
 pub fn is_web_page(label: Option<&Mime>, text: &str) -> bool {
     let text = text.trim_start();
-    let starts = |start: &str| {
-        text.get(..start.len())
-            .is_some_and(|it| it.eq_ignore_ascii_case(start))
-    };
+    let starts = |start: &str| starts_in_any_case(text, start);
     let is_labelled = label.is_some_and(|label| label.subtype() == mime::HTML);
     starts("<!doctype html") || starts("<html") || (is_labelled && starts("<") && !starts("<?xml"))
 }
