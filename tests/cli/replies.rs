@@ -212,13 +212,7 @@ fn a_reply_is_unzipped_and_cut_at_max_body() {
 
 #[test]
 fn an_outage_spends_no_attempt_until_it_is_overdue() {
-    let api = Api::start(|hit| {
-        status(if (1..20).contains(&hit.index) {
-            503
-        } else {
-            200
-        })
-    });
+    let api = Api::with_spell(1..20, 503);
     let run =
         Dir::of(&api, &jobs(30)).run("run jobs --concurrency 1 --max-attempts 1 --backoff 1s", 0);
     assert_has(&run.err(), "sending only probes");

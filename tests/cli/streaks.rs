@@ -7,13 +7,7 @@ use crate::support::*;
 
 #[test]
 fn a_spell_of_404s_kills_nothing() {
-    let api = Api::start(|hit| {
-        status(if (20..37).contains(&hit.index) {
-            404
-        } else {
-            200
-        })
-    });
+    let api = Api::with_spell(20..37, 404);
     Dir::of(&api, &jobs(100)).run("run jobs --concurrency 1", 0);
 }
 

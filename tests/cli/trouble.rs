@@ -36,13 +36,7 @@ fn a_long_pause_is_quoted_counts_in_the_eta_and_ends_with_resume() {
 
 #[test]
 fn a_spell_of_replies_that_match_retry_on_is_an_outage() {
-    let api = Api::start(|hit| {
-        status(if (1..14).contains(&hit.index) {
-            404
-        } else {
-            200
-        })
-    });
+    let api = Api::with_spell(1..14, 404);
     Dir::of(&api, &jobs(30)).run(
         "run jobs --concurrency 1 --max-attempts 1 --retry-on 404",
         0,

@@ -146,6 +146,17 @@ impl Api {
         Api::start(|_| status(200).body("{}"))
     }
 
+    /// Answers the requests with these indexes with `refusal`, and the rest with 200.
+    pub fn with_spell(indexes: std::ops::Range<usize>, refusal: u16) -> Api {
+        Api::start(move |hit| {
+            status(if indexes.contains(&hit.index) {
+                refusal
+            } else {
+                200
+            })
+        })
+    }
+
     /// Speaks HTTP/2 over TLS. Also returns the PEM of the authority that signed its certificate.
     pub fn private(answer: impl Fn(&Hit) -> Reply + Send + Sync + 'static) -> (Api, String) {
         let Tls {
