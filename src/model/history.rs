@@ -60,6 +60,18 @@ impl History {
         }
     }
 
+    /// For the halves of a bulk request that was at fault. They keep the evidence of a throttle, or each would
+    /// pause everyone to show it again, and the last of a batch could never show it.
+    pub fn of_half(&self) -> History {
+        let is_throttled = self.fault == Some(Fault::Throttled);
+        History {
+            has_lost_reply: self.has_lost_reply,
+            fault: self.fault.filter(|_| is_throttled),
+            failing_since: self.failing_since.filter(|_| is_throttled),
+            ..History::default()
+        }
+    }
+
     pub fn fail(&mut self, fault: Fault, sent_at: Time, now: Time) {
         self.begin(fault, sent_at);
         self.failures = self.failures.saturating_add(1);

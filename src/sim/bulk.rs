@@ -1,10 +1,11 @@
-//! How full bulk requests are.
+//! How full bulk requests are, and how they are halved.
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::api::Script;
 use super::fleet::Fleet;
-use super::simulate;
+use super::{promises, simulate};
+use crate::engine::worker::Stop;
 use crate::http::requests::Bulk;
 use crate::model::time::{ms, secs};
 use crate::policy::limits::quota::{Quota, Unit};
@@ -60,4 +61,20 @@ fn requests_are_full_from_a_backlog_and_a_lone_job_waits_a_second() {
             assert_eq!(fleet.api.0.lock().arrivals.len(), requests + 1);
         });
     }
+}
+
+#[test]
+fn a_row_that_is_always_throttled_is_found_though_no_other_job_is_left() {
+    simulate(0, async {
+        let mut fleet = Fleet::new("20/s", 30);
+        fleet.settings.bulk = 8;
+        fleet.api.0.lock().bulk = Some(Bulk::default());
+        fleet.enqueue((0..400).map(|job| Script {
+            refusal: (job == 200).then_some(429),
+            ..Script::default()
+        }));
+        let ending = timeout(secs(60), fleet.run_file()).await;
+        assert!(matches!(ending, Ok(Stop::Drained)), "{ending:?}");
+        promises::good_jobs_are_done(&fleet, secs(60)).unwrap();
+    });
 }

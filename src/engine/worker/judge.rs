@@ -473,13 +473,7 @@ impl Judging {
         let denial = self.gate.scopes().death_by_denial(request.owner(), now);
         let is_blamed = ruling != Ruling::Free || history.strikes > 0;
         if may_be_spoilt && is_blamed && denial.is_none() {
-            let history = History {
-                has_lost_reply: history.has_lost_reply,
-                // Otherwise each half would pause everyone to show again that the throttle is its own.
-                fault: history.fault.filter(|fault| *fault == Fault::Throttled),
-                ..History::default()
-            };
-            return self.halve(request, history, &cause, &output, now);
+            return self.halve(request, history.of_half(), &cause, &output, now);
         }
         if denial.is_some() || ruling == Ruling::Dead {
             return self.end(request, denial.or(Some(cause.text)), output);
