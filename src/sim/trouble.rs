@@ -295,6 +295,16 @@ fn good_rows_behind_a_long_block_wait_only_for_its_requests() {
 }
 
 #[test]
+fn the_very_last_row_is_drawn_from_behind_a_block() {
+    simulate(1, async {
+        let fleet = Fleet::new("30/s", 60);
+        fleet.enqueue(quick(20).chain(bad(3000, 503)).chain(quick(1)));
+        _ = timeout(secs(10), fleet.run_file()).await;
+        promises::good_jobs_are_done(&fleet, secs(10)).unwrap();
+    });
+}
+
+#[test]
 fn renewals_keep_up_with_thousands_of_jobs_on_a_slow_queue() {
     simulate(1, async {
         let mut fleet = Fleet::new("unlimited", 2000);

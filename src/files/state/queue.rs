@@ -33,6 +33,9 @@ const IS_PASSED: &str = "iif(due = 0, seq <= ?1, (due, seq) <= (?2, ?3))";
 const FRESH: &str = "
     SELECT due, seq, body, stamp, NULL FROM jobs INDEXED BY unfinished
     WHERE outcome IS NULL AND listed AND due = 0 AND seq > ?1 ORDER BY seq LIMIT ?2";
+const FRESH_FROM_THE_END: &str = "
+    SELECT due, seq, body, stamp, NULL FROM jobs INDEXED BY unfinished
+    WHERE outcome IS NULL AND listed AND due = 0 AND seq > ?1 ORDER BY seq DESC LIMIT ?2";
 const RETURNED: &str = "
     SELECT due, seq, body, stamp,
            (SELECT result FROM followers JOIN jobs AS first ON first.seq = leader WHERE followers.seq = jobs.seq)
@@ -106,18 +109,20 @@ impl SqliteQueue {
     }
 }
 
-/// Some of the fresh jobs, at random and in the file's order.
+/// Some of the fresh jobs, in the file's order. They are taken at random, and topped up from the end of the file.
 fn draw(db: &Connection, cursors: &mut Cursors, most: usize, now: Time) -> Result<Vec<Message>> {
     let last: i64 = db.query_row("SELECT coalesce(max(seq), 0) FROM jobs", [], |row| {
         row.get(0)
     })?;
-    let mut select = db.prepare_cached(FRESH)?;
+    let fresh = cursors.fresh;
     let mut drawn = BTreeMap::new();
     let mut bytes = 0;
-    for _ in 0..most {
-        let after = fastrand::i64(cursors.fresh..last.max(cursors.fresh + 1));
-        let mut rows = select.query(params![after, DRAW_SCANS])?;
-        while bytes < BYTES_A_RECEIVE
+    let mut draw_up_to = |count: usize, sql: &str, after: i64, scans: i64| -> Result<()> {
+        let mut select = db.prepare_cached(sql)?;
+        let mut rows = select.query(params![after, scans])?;
+        let until = most.min(drawn.len() + count);
+        while drawn.len() < until
+            && bytes < BYTES_A_RECEIVE
             && let Some(row) = rows.next()?
         {
             let seq = row.get(1)?;
@@ -125,10 +130,15 @@ fn draw(db: &Connection, cursors: &mut Cursors, most: usize, now: Time) -> Resul
                 let message = message(row, now)?;
                 bytes += message.body.len();
                 drawn.insert(seq, message);
-                break;
             }
         }
+        Ok(())
+    };
+    for _ in 1..most {
+        let after = fastrand::i64(fresh..last.max(fresh + 1));
+        draw_up_to(1, FRESH, after, DRAW_SCANS)?;
     }
+    draw_up_to(most, FRESH_FROM_THE_END, fresh, i64::MAX)?;
     Ok(drawn.into_values().collect())
 }
 
