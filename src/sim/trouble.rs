@@ -305,6 +305,44 @@ fn the_very_last_row_is_drawn_from_behind_a_block() {
 }
 
 #[test]
+fn a_service_gives_up_on_a_throttled_job_only_if_no_other_is_throttled() {
+    // The first job is refused while the others pass. Any that follow it are refused too.
+    for (hot, expected) in [(1, 1), (3, 0)] {
+        simulate(1, async {
+            let mut fleet = Fleet::new("10/s", 60);
+            fleet.settings.max_outage = secs(100);
+            fleet.api.0.lock().network.round_trip = ms(250);
+            fleet.enqueue(quick(20).chain(bad(1, 429)).chain(quick(2)));
+            fleet.start(1);
+            sleep(secs(30)).await;
+            fleet.enqueue(bad(hot - 1, 429));
+            sleep(secs(60)).await;
+            assert_eq!(dead(&fleet), 0);
+            sleep(secs(300)).await;
+            assert_eq!(dead(&fleet), expected, "{hot} jobs");
+        });
+    }
+}
+
+#[test]
+fn a_storm_that_outlasts_max_outage_kills_none_of_a_tenants_backlog() {
+    for (seed, backlog) in [(0, 10), (1, 200)] {
+        simulate(seed, async {
+            let mut fleet = Fleet::new("10/s", 60);
+            fleet.settings.max_outage = secs(100);
+            fleet.api.0.lock().accounts.entry(0).or_default().refusal = Some(429);
+            for (tenant, count) in [(0, backlog), (1, 300)] {
+                let tenant = Some(tenant);
+                fleet.enqueue(quick(count).map(|script| Script { tenant, ..script }));
+            }
+            fleet.start(3);
+            sleep(secs(600)).await;
+            assert_eq!(dead(&fleet), 0, "{backlog} jobs");
+        });
+    }
+}
+
+#[test]
 fn renewals_keep_up_with_thousands_of_jobs_on_a_slow_queue() {
     simulate(1, async {
         let mut fleet = Fleet::new("unlimited", 2000);

@@ -375,12 +375,18 @@ impl Scopes {
         history: &mut History,
         now: Time,
     ) -> Option<Place> {
+        let max_outage = self.settings.max_outage;
+        // Whoever awaits a batch is told instead, and its job is kept.
+        let has_witness = !self.settings.is_awaited
+            && history
+                .throttled_at
+                .is_some_and(|at| self.api.has_passed_since(at));
         let own = self.own(&ticket.owner);
         own.said.clone_from(cause);
-        let place = own
-            .throttles
-            .of(ticket.routes)
-            .throttled(ticket, history, wait, now);
+        let throttles = own.throttles.of(ticket.routes);
+        let place = throttles
+            .throttled(ticket, history, wait, now)
+            .filter(|_| !throttles.have_followed_one_job(has_witness, max_outage));
         let since = own.throttles.since();
         match place {
             None => self.failed(ticket, &Failure::of_own_throttle(cause), "", history, now),

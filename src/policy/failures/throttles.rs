@@ -2,7 +2,7 @@
 //!
 //! After a throttle everyone pauses, and then that job goes first and alone, so that smaller ones cannot
 //! crowd it out. A throttle is the job's own only if it came again after the wait that the API named,
-//! while other jobs pass.
+//! while other jobs pass. If it was the last of its scope, it must be refused for `max_outage`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -34,6 +34,9 @@ struct Spell {
     since: Time,
     at: Time,
     wait: Duration,
+    is_of_one_job: bool,
+    /// Whether any request, of any tenant, has passed while that job was being refused.
+    has_witness: bool,
 }
 
 /// The throttle that began a pause.
@@ -93,6 +96,14 @@ impl Throttles {
     fn have_lasted(&self, time: Duration) -> bool {
         self.spell
             .is_some_and(|it| it.at > it.since && it.at - it.since >= time && it.wait <= time)
+    }
+
+    /// Whether one job alone has been refused for `time`, though the API has served another.
+    pub fn have_followed_one_job(&mut self, has_witness: bool, time: Duration) -> bool {
+        self.spell.as_mut().is_some_and(|spell| {
+            spell.has_witness |= has_witness;
+            spell.is_of_one_job && spell.has_witness
+        }) && self.have_lasted(time)
     }
 
     pub fn sent(&mut self, seq: Seq, history: &History, now: Time) {
@@ -159,6 +170,10 @@ impl Throttles {
             since: self.since().unwrap_or(now),
             at: now,
             wait,
+            is_of_one_job: self
+                .spell
+                .is_none_or(|spell| spell.is_of_one_job && until >= Some(spell.since)),
+            has_witness: self.spell.is_some_and(|spell| spell.has_witness),
         });
 
         if is_in_vain {
