@@ -343,6 +343,21 @@ fn a_storm_that_outlasts_max_outage_kills_none_of_a_tenants_backlog() {
 }
 
 #[test]
+fn a_403_that_lasts_a_few_seconds_kills_no_job_and_takes_few_requests() {
+    simulate(1, async {
+        let fleet = Fleet::new("20/s", 60);
+        fleet.enqueue(quick(20).chain(bad(1, 403)).chain(quick(300)));
+        let mend = async {
+            sleep(secs(8)).await;
+            fleet.api.0.lock().scripts[20].refusal = None;
+        };
+        tokio::join!(fleet.run_file(), mend);
+        assert_eq!(dead(&fleet), 0);
+        assert!(fleet.api.0.lock().arrivals.len() <= 323);
+    });
+}
+
+#[test]
 fn renewals_keep_up_with_thousands_of_jobs_on_a_slow_queue() {
     simulate(1, async {
         let mut fleet = Fleet::new("unlimited", 2000);

@@ -25,7 +25,7 @@ use crate::model::time::{Time, ms, secs};
 use crate::model::tries::Tries;
 use crate::policy::failures::backoff::Backoff;
 use crate::policy::failures::breaker::Trouble;
-use crate::policy::failures::judge::{Judge, Pending, Ruled, Ruling};
+use crate::policy::failures::judge::{Judge, Pending, Ruled, Ruling, least_wait};
 use crate::policy::failures::ticket::{Outcome, Role, Ticket};
 
 /// A failure that was not the job's own says nothing against trying it soon.
@@ -486,7 +486,8 @@ impl Judging {
         }
         let after = backoff
             .after(history.failures, fastrand::f64())
-            .max(advice.unwrap_or_default());
+            .max(advice.unwrap_or_default())
+            .max(least_wait(&history));
         self.meter.emit(Event::Retrying {
             job: request.first().about(),
             attempt: history.failures,

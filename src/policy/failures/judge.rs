@@ -39,6 +39,16 @@ pub struct Ruled<T> {
     pub ruling: Ruling,
 }
 
+/// A job's next 403 may be its last, so it does not go again before that would be a lasting one.
+pub fn least_wait(history: &History) -> Duration {
+    match (history.fault, history.failing_since.zip(history.failed_at)) {
+        (Some(Fault::Forbidden), Some((since, at))) if history.strikes > 0 => {
+            (since + LASTING_403) - at
+        }
+        _ => Duration::ZERO,
+    }
+}
+
 /// What more a scope will hear, the least first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pending {
