@@ -22,7 +22,7 @@ const FREE_STRIKES_FOR_THROTTLES: u32 = 2;
 const LASTING_403: Duration = secs(8);
 /// While other jobs begin to get 403s, or get past them, it takes this long.
 const PASSING_403: Duration = secs(30);
-/// A streak that has had no job to probe with for this long may have ended unseen.
+/// With no job to send for this long, a worker may have missed an outage, or its end.
 const STALE_AFTER: Duration = secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +86,8 @@ struct Case<T> {
     ticket: Ticket,
     failure: Failure,
     history: History,
+    /// Whether other workers had the jobs that could have explained it.
+    is_stale: bool,
 }
 
 /// Parks a failed job of type `T` while later replies may show that its failure was part of a streak.
@@ -124,6 +126,7 @@ impl<T> Judge<T> {
             ticket,
             failure,
             history,
+            is_stale: false,
         };
 
         let is_full = self.parked.len() >= MOST_PARKED;
@@ -145,28 +148,26 @@ impl<T> Judge<T> {
         now: Time,
     ) {
         history.fail(failure.fault, ticket.sent_at, now);
-        self.close(
-            scopes,
-            Case {
-                job,
-                ticket,
-                failure,
-                history,
-            },
-            Blame::Job { free_strikes: 0 },
-            now,
-        );
+        let case = Case {
+            job,
+            ticket,
+            failure,
+            history,
+            is_stale: false,
+        };
+        self.close(scopes, case, Blame::Job { free_strikes: 0 }, now);
     }
 
     /// Rules on the parked failures that later replies have explained, or never will.
     pub fn review(&mut self, scopes: &mut Scopes, pending: impl Fn(&Owner) -> Pending, now: Time) {
-        for (seq, case) in std::mem::take(&mut self.parked) {
+        for (seq, mut case) in std::mem::take(&mut self.parked) {
             if self.must_probe(scopes, &case, &pending, now) {
                 self.released_at = now;
                 self.close(scopes, case, Blame::Api, now);
                 continue;
             }
             let waited = now - case.history.failed_at.unwrap_or(now);
+            case.is_stale |= waited >= STALE_AFTER && pending(&None) == Pending::Elsewhere;
             let has_heard_all = |owner: &Owner| match pending(owner) {
                 Pending::Nothing => true,
                 Pending::Sends => waited >= WAIT_FOR_SEND,
@@ -248,7 +249,11 @@ impl<T> Judge<T> {
             scopes.of(owner).has_passed_since(ticket.sent_at) || has_heard_all(owner)
         };
         let at_once = Blame::Job { free_strikes: 0 };
-        let once_settled = || owners.into_iter().all(is_settled).then_some(at_once);
+        let settled = match case.is_stale && history.failures == 1 {
+            true => Blame::Api,
+            false => at_once,
+        };
+        let once_settled = || owners.into_iter().all(is_settled).then_some(settled);
 
         match failure.fault {
             fault if fault == Fault::Hopeless || failure.reach == Reach::Taken => Some(at_once),
@@ -606,6 +611,18 @@ mod tests {
         court.fail(0..20, of(Fault::Retry));
         assert_eq!(court.rulings(Pending::Nothing), [Charged; 20]);
         assert!(!court.is_open());
+    }
+
+    #[test]
+    fn a_rejection_goes_again_once_if_other_workers_had_the_jobs_that_could_explain_it() {
+        let mut court = Court::new();
+        for ruling in [Free, Dead] {
+            let mut rulings = court.fail(0..9, of(Fault::Rejected));
+            court.now = court.now + STALE_AFTER;
+            rulings.extend(court.rulings(Pending::Elsewhere));
+            rulings.extend(court.pass(9..10));
+            assert_eq!(rulings, [ruling; 9]);
+        }
     }
 
     #[test]
