@@ -358,6 +358,22 @@ fn a_403_that_lasts_a_few_seconds_kills_no_job_and_takes_few_requests() {
 }
 
 #[test]
+fn a_silent_queue_strands_few_of_the_jobs_that_are_being_handed_back() {
+    simulate(1, async {
+        let mut fleet = Fleet::new("5/s", 60);
+        fleet.queue_settings.lease = secs(300);
+        // Jobs are fetched to draw from, and are spare ten seconds later.
+        fleet.enqueue(quick(5).chain(bad(6, 500)).chain(quick(290)));
+        fleet.start(1);
+        sleep(secs(11)).await;
+        fleet.queue.contents.lock().silences.begin(secs(3));
+        sleep(secs(100)).await;
+        let ended = fleet.api.0.lock().results.len();
+        assert!(ended >= 280, "{ended}");
+    });
+}
+
+#[test]
 fn renewals_keep_up_with_thousands_of_jobs_on_a_slow_queue() {
     simulate(1, async {
         let mut fleet = Fleet::new("unlimited", 2000);

@@ -105,6 +105,12 @@ impl Ack {
         matches!(self.fate, Fate::Returned { .. })
     }
 
+    /// Whether the job goes back at once, and as it came.
+    pub fn is_hand_back(&self) -> bool {
+        matches!(self.fate, Fate::Returned { after } if after.is_zero())
+            && self.stamp == self.message.stamp
+    }
+
     /// Whether it must not take effect unless its job's earlier pages have been stored.
     pub fn follows_pages(&self) -> bool {
         self.stamp.page().is_some() || matches!(self.fate, Fate::Paged { .. })

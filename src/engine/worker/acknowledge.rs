@@ -29,6 +29,8 @@ pub struct Acknowledger {
     meter: Meter,
     pub backlog: Backlog,
     pub calls: Calls<Told>,
+    /// The open calls that hand jobs back.
+    handing_back: usize,
     /// What became of writes, by their numbers, for their claims.
     pub settled: Vec<(u64, Settled)>,
 }
@@ -41,6 +43,7 @@ impl Acknowledger {
             meter: parts.meter.clone(),
             backlog: Backlog::default(),
             calls: Calls::new(),
+            handing_back: 0,
             settled: Vec::new(),
         }
     }
@@ -76,9 +79,11 @@ impl Acknowledger {
                 return due;
             }
             // A renewal that landed after a return would hide the message again.
-            let is_free = |ack: &Ack| {
-                !(ack.is_return() && ack.has_lease && leases.is_renewing(&ack.message.id))
-            };
+            let is_renewing =
+                |ack: &Ack| ack.is_return() && ack.has_lease && leases.is_renewing(&ack.message.id);
+            // A hand-back that fails strands its job until the lease ends, so few are risked at once.
+            let may_hand_back = hurry || self.handing_back == 0;
+            let is_free = |ack: &Ack| !is_renewing(ack) && (may_hand_back || !ack.is_hand_back());
             let mut batch = self.backlog.take(self.traits.batch, is_free);
             if batch.is_empty() {
                 break;
@@ -86,6 +91,7 @@ impl Acknowledger {
             batch
                 .iter_mut()
                 .for_each(|ack| take_over_lease(ack, leases));
+            self.handing_back += usize::from(batch.iter().any(Ack::is_hand_back));
             let queue = self.queue.clone();
             self.calls.make(async move {
                 let told = queue.acknowledge(&mut batch).await;
@@ -102,6 +108,7 @@ impl Acknowledger {
         leases: &mut Leases,
         now: Time,
     ) -> Result<()> {
+        self.handing_back -= usize::from(batch.iter().any(Ack::is_hand_back));
         let retry_state = &mut self.backlog.retry_state;
         let outcome = retry_state.note(told, now);
         let tries_again = outcome.is_ok() && !retry_state.is_lasting(now);
