@@ -227,6 +227,21 @@ fn a_killed_tasks_part_of_the_cap_comes_back() {
 }
 
 #[test]
+fn no_tick_is_lost_as_a_cap_goes_round_more_tasks_than_it_has_places() {
+    for seed in 0..3 {
+        simulate(seed, async {
+            let mut fleet = Fleet::new("4/s", 10);
+            fleet.limits.max_in_flight = Some(4);
+            fleet.enqueue(jobs(600, |_| ms(10)));
+            fleet.start(5);
+            sleep(secs(120)).await;
+            promises::the_limit_holds(&fleet).unwrap();
+            promises::the_limit_is_used(&fleet, 10..120).unwrap();
+        });
+    }
+}
+
+#[test]
 fn a_ten_minute_outage_kills_no_job_however_many_are_left() {
     for (left, tasks) in [(1, 1), (3, 1), (12, 3), (10_000, 1), (2000, 5)] {
         simulate(1, async {

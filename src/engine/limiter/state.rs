@@ -185,6 +185,7 @@ impl<P: Pace> State<P> {
             let demand = self.demand();
             work.waiting = demand.jobs.min(demand.slots.total.saturating_sub(open));
             work.charges = self.charges();
+            work.reserved = self.pace.reserved();
         }
         self.accounts.api.work = work;
         blocked_until.unwrap_or(Time::NEVER)
@@ -199,7 +200,7 @@ impl<P: Pace> State<P> {
         if let Some(balance) = api.balance().filter(|_| api.is_charged(demand.total_cost)) {
             demand.jobs = balance.affordable(demand, now);
         }
-        demand.slots.total = demand.slots.total.min(api.cap(now));
+        demand.slots.total = demand.slots.total.min(api.cap(0, now));
         demand
     }
 

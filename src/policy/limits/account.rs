@@ -139,9 +139,9 @@ impl Account {
         self.terms.window.max(secs(1))
     }
 
-    /// How many requests this process may have open.
-    pub fn cap(&self, now: Time) -> usize {
-        let leased = self.leases.iter().find_map(|lease| lease.cap(now));
+    /// How many requests this process may have open, with those that it is `committed` to.
+    pub fn cap(&self, committed: usize, now: Time) -> usize {
+        let leased = self.leases.iter().find_map(|it| it.cap(committed, now));
         leased.or(self.terms.cap).unwrap_or(usize::MAX)
     }
 
@@ -159,7 +159,8 @@ impl Account {
 
     /// How many more requests may be open.
     pub fn room(&self, now: Time) -> usize {
-        self.cap(now).saturating_sub(self.work.open)
+        let cap = self.cap(self.work.committed(), now);
+        cap.saturating_sub(self.work.open)
     }
 
     pub fn balance(&self) -> Option<&Balance> {

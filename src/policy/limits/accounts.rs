@@ -318,7 +318,7 @@ impl Accounts {
         let mut is_capped = false;
         self.change_each(key, now, |account| {
             account.work.open -= 1;
-            is_capped |= account.cap(now) != usize::MAX;
+            is_capped |= account.cap(0, now) != usize::MAX;
         });
         if is_capped {
             self.announce(&Key::of_tenant(key.tenant.clone()));

@@ -16,21 +16,25 @@ const AT_THE_FRONT_FOR: Duration = secs(5);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Grant {
     allowed: usize,
+    /// The places that nobody else has yet, which may be more.
+    held: usize,
     until: Time,
 }
 
 impl Grant {
+    /// A place that must be given up stays for those `committed` to it, or their ticks would be lost to the fleet.
     /// Nothing starts in the second half of a grant that could not be renewed.
-    pub fn allowed(&self, now: Time) -> usize {
+    pub fn allowed(&self, committed: usize, now: Time) -> usize {
         if self.until - now > GRANT_LASTS / 2 {
-            self.allowed
+            self.allowed.max(self.held.min(committed))
         } else {
             0
         }
     }
 
-    pub fn shrink_to(&mut self, most: usize) {
-        self.allowed = self.allowed.min(most);
+    pub fn shrink_to(&mut self, wanted: usize, committed: usize) {
+        self.allowed = self.allowed.min(wanted);
+        self.held = self.held.min(wanted).min(committed);
     }
 }
 
@@ -99,6 +103,7 @@ impl Holders {
         }
         Grant {
             allowed,
+            held: own.held,
             until: own.until,
         }
     }
@@ -176,10 +181,10 @@ mod tests {
     fn open_requests_keep_their_places_through_a_silent_table() {
         let mut grants = Holders::default();
         let before = Time(0) + secs(1000);
-        assert_eq!(grants.renew(4, "busy", 4, 4, before).allowed(before), 4);
+        assert_eq!(grants.renew(4, "busy", 4, 4, before).allowed(0, before), 4);
         let after = before + secs(60);
-        assert_eq!(grants.renew(4, "other", 0, 4, after).allowed(after), 0);
+        assert_eq!(grants.renew(4, "other", 0, 4, after).allowed(0, after), 0);
         let later = after + secs(10);
-        assert_eq!(grants.renew(4, "other", 0, 4, later).allowed(later), 4);
+        assert_eq!(grants.renew(4, "other", 0, 4, later).allowed(0, later), 4);
     }
 }

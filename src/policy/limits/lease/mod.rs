@@ -35,6 +35,15 @@ pub struct Work {
     pub open: usize,
     /// What the quotas must pay for.
     pub charges: Demand,
+    /// The ticks that are reserved for those that wait.
+    pub reserved: usize,
+}
+
+impl Work {
+    /// The requests that are open, or would lose their ticks without a place.
+    pub fn committed(&self) -> usize {
+        self.open + self.reserved
+    }
 }
 
 /// How a write to the ledger ended.
@@ -93,8 +102,8 @@ impl Lease {
     }
 
     /// How many requests may be open, if it says.
-    pub fn cap(&self, now: Time) -> Option<usize> {
-        self.terms.cap.map(|_| self.grant.allowed(now))
+    pub fn cap(&self, committed: usize, now: Time) -> Option<usize> {
+        self.terms.cap.map(|_| self.grant.allowed(committed, now))
     }
 
     pub fn booked_sends(&self, now: Time) -> impl Iterator<Item = Time> {
@@ -125,7 +134,7 @@ impl Lease {
     }
 
     fn has_no_place(&self, now: Time) -> bool {
-        self.on_record.is_some() && self.cap(now) == Some(0)
+        self.on_record.is_some() && self.cap(0, now) == Some(0)
     }
 
     /// Whether others have all of the cap, or a quota is spent.
@@ -176,8 +185,9 @@ impl Lease {
         }
     }
 
-    fn grant_due(&self, cap: usize, Work { waiting, open, .. }: Work) -> Time {
-        let allowed = self.grant.allowed(self.answered_at);
+    fn grant_due(&self, cap: usize, work: Work) -> Time {
+        let Work { waiting, open, .. } = work;
+        let allowed = self.grant.allowed(work.committed(), self.answered_at);
         match (waiting + open, self.on_record) {
             (0, None) => Time::NEVER,
             (0, Some(_)) | (_, None) => Time(0),
@@ -196,7 +206,7 @@ impl Lease {
         self.is_last = false;
         let (charges, sends) = self.usable(work, now);
         let wants_open = work.open + work.waiting;
-        self.grant.shrink_to(wants_open);
+        self.grant.shrink_to(wants_open, work.committed());
         Ask {
             terms: self.terms.clone(),
             shelf: self.shelf,
@@ -210,7 +220,7 @@ impl Lease {
                 .as_mut()
                 .map(|balance| balance.ask(charges, now))
                 .unwrap_or_default(),
-            open: work.open.max(self.grant.allowed(now)),
+            open: work.open.max(self.grant.allowed(work.committed(), now)),
             wants_open,
             surplus: self.surplus.take(),
         }
