@@ -111,7 +111,7 @@ fn twenty_tasks_share_one_a_minute_and_none_starves() {
 }
 
 #[test]
-fn every_busy_task_gets_at_least_half_of_an_equal_part() {
+fn every_busy_task_gets_most_of_an_equal_part() {
     for (per_second, tasks, burst) in [(9, 4, 1), (9, 4, 5), (5, 10, 1), (50, 8, 1), (50, 8, 40)] {
         simulate(1, async {
             let mut fleet = Fleet::new(&format!("{per_second}/s"), 100);
@@ -126,7 +126,7 @@ fn every_busy_task_gets_at_least_half_of_an_equal_part() {
                 .collect();
             let equal_part = (per_second * 60 / tasks) as u64;
             assert!(
-                sent.iter().all(|sent| sent * 2 >= equal_part),
+                sent.iter().all(|sent| sent * 5 >= equal_part * 4),
                 "{per_second}/s, burst {burst}: {sent:?}"
             );
         });

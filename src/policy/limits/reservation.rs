@@ -186,7 +186,10 @@ impl Reserver {
         let held = self.held();
         // A run is no use for longer than the slots take to fill, so the window shrinks to fit.
         let fitting = |window: Duration| demand.slots.starts_within(window).min(demand.jobs);
-        let most = ticks_in(self.share() + burst, gap);
+        // Once the burst is spent, a longer run would only take the turns of others.
+        let last = self.seen.and_then(|seen| seen.last);
+        let unspent = last.map_or(burst, |last| burst.min(now - last));
+        let most = ticks_in(self.share() + unspent, gap);
         let wanted = (0..3).fold(most, |count, _| {
             most.min(fitting(gap * count).saturating_sub(held) as u32)
         });
