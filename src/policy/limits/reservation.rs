@@ -173,6 +173,11 @@ impl Reserver {
         self.share().div_duration_f64(ROUND)
     }
 
+    /// How long before its first tick a run must be asked for.
+    fn margin(&self) -> Duration {
+        (self.round_trip * 2 + ms(2)).min(ROUND - ms(100))
+    }
+
     /// The write to make now, or when to think again. No tick is of use before `from`.
     pub fn plan(
         &mut self,
@@ -199,7 +204,7 @@ impl Reserver {
             return Due::NEVER;
         };
 
-        let margin = (self.round_trip * 2 + ms(2)).min(ROUND - ms(100));
+        let margin = self.margin();
         let behind_us = self
             .latest
             .filter(|latest| latest.appended)
@@ -301,10 +306,11 @@ impl Reserver {
                 });
                 self.note_latest(reservation, next, end, timeline.moves);
             }
-            // There is work reserved for longer than this wait, so it costs the fleet nothing.
-            _ if full => {
+            // The wait ends before the ticks of the others do, so it costs the fleet nothing.
+            Some(last) if full => {
                 self.rest(now);
-                self.not_before = self.not_before.max(now + ms(250).mul_f64(1.0 + jitter));
+                let until = (now + ms(250).mul_f64(1.0 + jitter)).min(last - self.margin());
+                self.not_before = self.not_before.max(until);
             }
             _ if self.calls >= TRIES => self.rest(now),
             _ => {}
@@ -462,6 +468,23 @@ mod tests {
         assert_eq!(advance(Some(NOW + ms(300)), 99, 99), Some(append));
         let full = plan(&mut having_seen(Some(horizon + ms(90))), 99, 99, NOW);
         assert!(matches!(full, Due::At(time) if time == NOW + ms(100)));
+    }
+
+    #[test]
+    fn a_task_that_found_the_timeline_full_asks_again_before_it_runs_out() {
+        let mut reserver = having_seen(Some(NOW));
+        let refused = Reservation {
+            advance: Advance::Append {
+                by: ms(480),
+                if_within: NOW..=NOW + ms(220),
+            },
+            ticks: 48,
+            gap: GAP,
+            asked_at: NOW,
+        };
+        let last = Some(NOW + ms(230));
+        reserver.answered(&refused, false, Timeline { last, moves: 2 }, NOW, 1.0);
+        assert!(matches!(plan(&mut reserver, 99, 99, NOW), Due::At(time) if Some(time) < last));
     }
 
     #[test]
