@@ -87,6 +87,13 @@ fn the_fixed_text_of_an_encoded_field_stays_text() {
 }
 
 #[test]
+fn a_forms_fields_go_in_the_order_typed() {
+    let flags = "--data-urlencode 'a[]=1' --data-raw 'a[]=2' -d 'a[]={id}' --data-raw 'a[]=4'";
+    let (hit, _) = sent("id\n3\n", flags);
+    assert_eq!(hit.body, "a[]=1&a[]=2&a[]=3&a[]=4");
+}
+
+#[test]
 fn raw_data_names_no_file() {
     let (hit, _) = sent("id\n1\n", "--data-raw '@in.csv={id}'");
     assert_eq!(hit.body, "@in.csv=1");

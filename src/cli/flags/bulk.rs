@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 
-use super::rows::read_text;
+use super::data::read_text;
 use super::{idle, items};
 use crate::files::input::placeholders;
 use crate::http::requests::{Bulk, Frame};

@@ -5,6 +5,7 @@ mod attempts;
 mod bulk;
 mod certificates;
 mod credentials;
+mod data;
 pub mod defaults;
 mod exports;
 mod handler;

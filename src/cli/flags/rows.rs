@@ -1,10 +1,8 @@
 //! How a row, from a file or a queue, becomes a job.
 
-use std::fs::File;
-use std::io::Read;
-
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::data::{Data, read_text};
 use super::{AllowFlag, as_typed};
 use crate::files::input::{
     Body, BodyTemplate, HeaderTemplate, Recipe, Shape, Terms, UploadTemplate, UrlTemplate,
@@ -13,9 +11,6 @@ use crate::model::allow::Allowed;
 use crate::model::envelope::Envelope;
 use crate::model::job::Job;
 use crate::model::order::Order;
-use crate::model::text::printable;
-
-const LARGEST_TEMPLATE: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Rows")]
@@ -29,22 +24,8 @@ pub struct RowFlags {
     /// With --url-template, send each row as the JSON body
     #[arg(long)]
     row_as_body: bool,
-    /// With --url-template, the body as JSON, XML, a form's name={column} or @FILE; as in '{"name": "{name}", "age": "{age:number}"}'; {file:PATH} is that file's text; repeat it for a form's fields
-    #[arg(
-        short = 'd',
-        long,
-        alias = "data",
-        value_name = "BODY",
-        conflicts_with = "row_as_body",
-        allow_hyphen_values = true
-    )]
-    body_template: Vec<String>,
-    /// As -d, but a first @ names no file; repeatable
-    #[arg(long, value_name = "BODY", allow_hyphen_values = true, conflicts_with_all = ["row_as_body", "data_binary", "part", "upload"])]
-    data_raw: Vec<String>,
-    /// As -d, for a form's field whose fixed text must be encoded too; repeatable
-    #[arg(long, value_name = "NAME=VALUE", conflicts_with = "row_as_body")]
-    data_urlencode: Vec<String>,
+    #[command(flatten)]
+    data: Data,
     /// As -d, but the file of '@{path}' is sent as it stands
     #[arg(long, value_name = "BODY", conflicts_with_all = ["row_as_body", "body_template", "data_urlencode", "part", "upload"])]
     data_binary: Option<String>,
@@ -135,16 +116,8 @@ impl RowFlags {
         if !self.part.is_empty() {
             return upload(UploadTemplate::of_parts(&self.part, &read_text)).context("--part");
         }
-        let text = |part: &String| part.strip_prefix('@').map_or(Ok(part.clone()), read_text);
-        let parts: Result<Vec<_>, _> = self.body_template.iter().map(text).collect();
-        let mut parts = parts
-            .map_err(anyhow::Error::msg)
-            .context("--body-template")?;
-        parts.extend(self.data_raw.iter().chain(&self.data_binary).cloned());
-        for field in &self.data_urlencode {
-            let field = BodyTemplate::encoded_field(field).map_err(anyhow::Error::msg);
-            parts.push(field.context("--data-urlencode")?);
-        }
+        let mut parts = self.data.parts()?;
+        parts.extend(self.data_binary.clone());
         match &parts[..] {
             [] if self.row_as_body => Ok(Body::WholeRow),
             [] => Ok(Body::None),
@@ -223,16 +196,5 @@ impl RowFlags {
             ("--cost-column", &self.cost_column),
             ("--tenant-column", &self.tenant_column),
         ]
-    }
-}
-
-pub fn read_text(path: &str) -> Result<String, String> {
-    let mut text = String::new();
-    let read =
-        File::open(path).and_then(|file| file.take(LARGEST_TEMPLATE + 1).read_to_string(&mut text));
-    let path = printable(path);
-    match read.map_err(|error| format!("cannot read `{path}`: {error}"))? as u64 {
-        ..=LARGEST_TEMPLATE => Ok(text.trim_start_matches('\u{feff}').into()),
-        _ => Err(format!("`{path}` is over 1 MiB")),
     }
 }
