@@ -111,6 +111,25 @@ fn twenty_tasks_share_one_a_minute_and_none_starves() {
 }
 
 #[test]
+fn a_task_that_was_alone_is_not_starved_by_those_that_join_it() {
+    for seed in 0..5 {
+        simulate(seed, async {
+            let mut fleet = Fleet::new("7/s", 100);
+            fleet.enqueue(jobs(600, two_to_three_seconds));
+            fleet.start(1);
+            sleep(secs(10)).await;
+            fleet.start(9);
+            sleep(secs(5)).await;
+            let sent = || fleet.tasks[0].meter.figures().requests;
+            let before = sent();
+            sleep(secs(30)).await;
+            // An equal part is 21.
+            assert!(sent() - before > 10, "seed {seed}: {}", sent() - before);
+        });
+    }
+}
+
+#[test]
 fn every_busy_task_gets_most_of_an_equal_part() {
     for (per_second, tasks, burst) in [(9, 4, 1), (9, 4, 5), (5, 10, 1), (50, 8, 1), (50, 8, 40)] {
         simulate(1, async {

@@ -101,6 +101,8 @@ pub struct Reserver {
     calls: u32,
     not_before: Time,
     waiting_since: Option<Time>,
+    /// How far ahead the timeline was, if this wait has found it full.
+    full_ahead: Option<Duration>,
 }
 
 impl Reserver {
@@ -200,6 +202,7 @@ impl Reserver {
         });
         let Some(seen) = self.seen.filter(|_| wanted > 0 && !gap.is_zero()) else {
             self.waiting_since = None;
+            self.full_ahead = None;
             self.calls = 0;
             return Due::NEVER;
         };
@@ -263,7 +266,9 @@ impl Reserver {
             self.rest(now);
             return Due::At(now + (last + gap - horizon));
         }
-        let ticks = wanted.min(ticks_in(horizon - last.max(earliest), gap));
+        // Others have probably kept it as full since, and a run that needs more room would never get it.
+        let likely = self.full_ahead.map_or(earliest, |ahead| now + ahead);
+        let ticks = wanted.min(ticks_in(horizon - last.max(likely), gap));
         reservation(
             Advance::Append {
                 by: gap * ticks,
@@ -308,6 +313,7 @@ impl Reserver {
             }
             // The wait ends before the ticks of the others do, so it costs the fleet nothing.
             Some(last) if full => {
+                self.full_ahead = Some(last - now);
                 self.rest(now);
                 let until = (now + ms(250).mul_f64(1.0 + jitter)).min(last - self.margin());
                 self.not_before = self.not_before.max(until);
@@ -341,6 +347,7 @@ impl Reserver {
             others,
         });
         self.waiting_since = None;
+        self.full_ahead = None;
         self.rest(at);
         self.not_before = self.not_before.max(
             at + secs(1)
