@@ -26,6 +26,8 @@ pub struct Contents {
     pub write_units: BTreeMap<String, Vec<Instant>>,
     pub read_units: u64,
     pub calls_by_task: BTreeMap<usize, Vec<Instant>>,
+    /// The length of all the runs of ticks that were granted.
+    pub reserved: Duration,
     pub lost_replies: f64,
     pub(super) silences: Spells,
     pub(super) slow_spells: Spells,
@@ -123,18 +125,27 @@ impl Store for FakeTable {
 #[async_trait]
 impl Table for FakeTable {
     async fn advance(&self, key: &str, advance: &Advance) -> Result<Written> {
-        self.write(key, |Item { timeline, .. }| {
-            timeline.last = Some(match (advance, timeline.last) {
-                (Advance::Append { by, if_within }, Some(last)) if if_within.contains(&last) => {
-                    last + *by
-                }
-                (Advance::Restart { to, if_at_most }, Some(last)) if last <= *if_at_most => *to,
-                (Advance::Create { at }, None) => *at,
-                _ => return false,
-            });
-            timeline.moves += 1;
-            true
-        })
-        .await
+        let written = self
+            .write(key, |Item { timeline, .. }| {
+                timeline.last = Some(match (advance, timeline.last) {
+                    (Advance::Append { by, if_within }, Some(last))
+                        if if_within.contains(&last) =>
+                    {
+                        last + *by
+                    }
+                    (Advance::Restart { to, if_at_most }, Some(last)) if last <= *if_at_most => *to,
+                    (Advance::Create { at }, None) => *at,
+                    _ => return false,
+                });
+                timeline.moves += 1;
+                true
+            })
+            .await?;
+        self.contents.lock().reserved += match advance {
+            Advance::Append { by, .. } if written.applied => *by,
+            Advance::Restart { to, if_at_most } if written.applied => *to - *if_at_most,
+            _ => Duration::ZERO,
+        };
+        Ok(written)
     }
 }

@@ -218,6 +218,24 @@ fn posts_use_a_slow_limit_though_each_needs_a_fresh_connection() {
 }
 
 #[test]
+fn no_tick_is_reserved_for_a_post_that_waits_for_a_quota() {
+    simulate(0, async {
+        let mut fleet = Fleet::new("10/s", 60);
+        fleet.limits.quotas.push("60/10s".parse().unwrap());
+        fleet.api.0.lock().has_writes = true;
+        fleet.enqueue((0..1500).map(|_| Script::default()));
+        fleet.start(5);
+        sleep(secs(200)).await;
+        let reserved = fleet.table.contents.lock().reserved.as_millis() as usize / 102;
+        let sent = fleet.api.0.lock().arrivals.len();
+        assert!(
+            sent > 1000 && reserved < sent + sent / 100,
+            "{reserved} ticks for {sent} POSTs"
+        );
+    });
+}
+
+#[test]
 fn a_slow_table_is_not_flooded_with_claims() {
     simulate(0, async {
         let mut fleet = Fleet::new("200/s", 300);

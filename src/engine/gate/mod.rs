@@ -60,11 +60,12 @@ impl Gate {
     }
 
     /// What the worker could start.
-    pub fn expect_jobs(&self, demand: Demand) {
-        self.limiter.expect(match self.job_role {
-            Role::Job => Expected::Starts(demand),
-            _ => Expected::Requests(demand),
-        });
+    pub fn expect_jobs(&self, demand: Demand, could_use_ticks: bool) {
+        self.limiter
+            .expect(match could_use_ticks && self.job_role != Role::Job {
+                true => Expected::Requests(demand),
+                false => Expected::Charges(demand),
+            });
     }
 
     /// The same for one key. Returns how many may start.

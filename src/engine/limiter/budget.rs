@@ -170,9 +170,9 @@ impl<P: Pace> Budget<P> {
     /// Wakes the background tasks if `change` makes a difference to them.
     fn change_demand(&self, change: impl FnOnce(&mut State<P>)) {
         let mut state = self.state.lock();
-        let before = (state.demand(), state.expected_starts, state.dialing);
+        let before = (state.demand(), state.expected_charges, state.dialing);
         change(&mut state);
-        if (state.demand(), state.expected_starts, state.dialing) != before {
+        if (state.demand(), state.expected_charges, state.dialing) != before {
             self.demanded.notify_waiters();
         }
     }

@@ -69,8 +69,8 @@ pub struct State<P> {
     pub spacing: Spacing,
     /// What the worker says that it could start.
     expected: Demand,
-    /// The same, where jobs make their own calls. These need no tick.
-    pub expected_starts: Demand,
+    /// The same, for those that need no tick.
+    pub expected_charges: Demand,
     expected_calls: Calls,
 
     /// The callers in order for a permit, and the cost that the first is asking for.
@@ -96,7 +96,7 @@ impl<P: Pace> State<P> {
             accounts: Accounts::new(settings.clone(), P::SHARED),
             spacing: Spacing::new(settings.limit, settings.headroom, settings.burst),
             expected: Demand::default(),
-            expected_starts: Demand::default(),
+            expected_charges: Demand::default(),
             expected_calls: Calls::default(),
             callers: 0,
             first_cost: 0,
@@ -112,8 +112,12 @@ impl<P: Pace> State<P> {
 
     pub fn expect(&mut self, expected: Expected) {
         match expected {
-            Expected::Requests(demand) => self.expected = demand,
-            Expected::Starts(demand) => self.expected_starts = demand,
+            Expected::Requests(demand) => {
+                (self.expected, self.expected_charges) = (demand, Demand::default());
+            }
+            Expected::Charges(demand) => {
+                (self.expected, self.expected_charges) = (Demand::default(), demand);
+            }
             Expected::Calls(calls) => self.expected_calls = calls,
         }
     }
@@ -160,15 +164,15 @@ impl<P: Pace> State<P> {
         let requests = Some(self.demand())
             .filter(|it| self.accounts.api.is_charged(it.total_cost))
             .unwrap_or_default();
-        let starts = self.expected_starts;
+        let others = self.expected_charges;
         Demand {
-            jobs: requests.jobs + starts.jobs,
+            jobs: requests.jobs + others.jobs,
             next_cost: if requests.jobs > 0 {
                 requests.next_cost
             } else {
-                starts.next_cost
+                others.next_cost
             },
-            total_cost: requests.total_cost.saturating_add(starts.total_cost),
+            total_cost: requests.total_cost.saturating_add(others.total_cost),
             ..requests
         }
     }

@@ -136,8 +136,8 @@ pub enum Clearance {
 /// What could go, were it not for the limits.
 pub enum Expected {
     Requests(Demand),
-    /// Jobs that make their own calls.
-    Starts(Demand),
+    /// Those that need the quotas and no tick: jobs that make their own calls, and writes that are not yet claimed.
+    Charges(Demand),
     Calls(Calls),
 }
 

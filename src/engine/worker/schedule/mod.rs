@@ -516,8 +516,8 @@ impl Scheduler {
         }
         // Ticks that were reserved during the first handshake would be lost to the whole fleet.
         let is_cold = !is_paused && pool.is_some_and(|pool| pool.is_cold());
-        self.gate
-            .expect_jobs(if is_cold { Demand::none(slots) } else { demand });
+        let demand = if is_cold { Demand::none(slots) } else { demand };
+        self.gate.expect_jobs(demand, !self.write_awaits_quota());
     }
 
     /// Whether a job could start now, were it not for the limits.

@@ -134,6 +134,14 @@ impl Scheduler {
         !self.is_early(request) && (self.claims.is_empty() || request.jobs().iter().all(is_claimed))
     }
 
+    /// Such a write is not claimed, so it would miss a tick that was reserved as soon as the quota returned.
+    pub(super) fn write_awaits_quota(&self) -> bool {
+        self.situation.outlook.blocker == Some(Blocker::Quota)
+            && self
+                .next_request()
+                .is_some_and(|next| !self.may_ask_for_permit(next))
+    }
+
     pub fn take_claims(&mut self, news: claims::News, now: Time) -> Result<()> {
         let mut refusals = self.claims.take(news, now)?;
         if refusals.is_empty() {
