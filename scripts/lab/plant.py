@@ -106,9 +106,8 @@ BUGS = [
         "answers are taken in order, whatever their keys",
         "http/requests/bulk.rs",
         "answers::by_key(field, asked, answers)",
-        "answers::by_order(asked, answers)",
+        "answers.into_iter().map(Ok).collect()",
         "has the answer",
-        "the_promises_hold_in_bulk",
     ),
 ]
 
@@ -159,7 +158,16 @@ def is_caught(copy: Path, bug: Bug) -> bool:
     return False
 
 
+def check_tests_exist() -> None:
+    """Cargo passes when a filter matches no test."""
+    simulation = "".join(path.read_text() for path in Path("src/sim").rglob("*.rs"))
+    for bug in BUGS:
+        if f"fn {bug.test.split('::')[-1]}(" not in simulation:
+            sys.exit(f"error: src/sim has no test `{bug.test}`: mend its bug in {__file__}")
+
+
 def main() -> None:
+    check_tests_exist()
     copy = make_copy()
     if sys.argv[1:] == ["--check"]:
         return
