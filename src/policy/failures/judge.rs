@@ -90,6 +90,18 @@ struct Case<T> {
     is_stale: bool,
 }
 
+impl<T> Case<T> {
+    fn new(job: T, ticket: Ticket, failure: Failure, history: History) -> Case<T> {
+        Case {
+            job,
+            ticket,
+            failure,
+            history,
+            is_stale: false,
+        }
+    }
+}
+
 /// Parks a failed job of type `T` while later replies may show that its failure was part of a streak.
 pub struct Judge<T> {
     max_attempts: u32,
@@ -121,13 +133,7 @@ impl<T> Judge<T> {
         job: T,
         now: Time,
     ) {
-        let case = Case {
-            job,
-            ticket,
-            failure,
-            history,
-            is_stale: false,
-        };
+        let case = Case::new(job, ticket, failure, history);
 
         let is_full = self.parked.len() >= MOST_PARKED;
         let blame = self.blame(scopes, &case, |_| is_full, now);
@@ -148,13 +154,7 @@ impl<T> Judge<T> {
         now: Time,
     ) {
         history.fail(failure.fault, ticket.sent_at, now);
-        let case = Case {
-            job,
-            ticket,
-            failure,
-            history,
-            is_stale: false,
-        };
+        let case = Case::new(job, ticket, failure, history);
         self.close(scopes, case, Blame::Job { free_strikes: 0 }, now);
     }
 
