@@ -99,10 +99,9 @@ impl SqsQueue {
                     .queue
                     .max_receives()
                     .is_some_and(|most| message.receive_count * 2 >= most);
-                let changed = *stamp != message.stamp || !after.is_zero();
                 let copies = stamp
                     .ever_shorter()
-                    .take_while(|_| worn || changed)
+                    .take_while(|_| worn || !ack.is_hand_back())
                     .map(|stamp| Outgoing::copy(message, Some(&stamp), *after));
                 // With no room for a stamp, a read that was never sent has nothing to lose by a bare copy.
                 let is_unsent = stamp.history == History::default() && stamp.next.is_none();
