@@ -51,7 +51,8 @@ impl Write {
 pub fn line_up(db: &Connection, has_ordered_writes: bool) -> Result<()> {
     db.execute_batch(
         "DELETE FROM successors;
-         UPDATE jobs SET stamp = json_remove(stamp, '$.overtaken') WHERE outcome IS NULL AND instr(stamp, '\"overtaken\"')",
+         UPDATE jobs SET stamp = json_remove(stamp, '$.overtaken')
+         WHERE outcome IS NULL AND stamp GLOB '*\"overtaken\"*'",
     )?;
     if !has_ordered_writes {
         return Ok(());

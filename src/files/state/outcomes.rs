@@ -184,7 +184,7 @@ impl StateFile {
     pub fn in_doubt(&self) -> Result<u64> {
         // The search for the word spares most stamps a parse.
         let count = "SELECT count(*) FROM jobs WHERE outcome IS NULL AND listed
-             AND instr(stamp, 'in_doubt') AND stamp ->> 'in_doubt'";
+             AND stamp GLOB '*in_doubt*' AND stamp ->> 'in_doubt'";
         self.with(|db| {
             Ok(db
                 .query_row(count, [], |row| row.get::<_, i64>(0))?
