@@ -36,11 +36,11 @@ pub struct Sendable {
     pub now: usize,
     /// Of those.
     pub cost: usize,
-    /// The rest could start within about a second.
+    /// Could start within about a second, if only as a control or a probe.
+    pub soon: usize,
+    /// These could start as soon, and are of one kind each.
     pub fresh: usize,
     pub urgent: usize,
-    /// As a control or a probe.
-    pub drawable: usize,
     /// Their sends are booked, or being booked.
     pub booked: usize,
 }

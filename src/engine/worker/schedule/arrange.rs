@@ -110,9 +110,9 @@ impl Scheduler {
         let sendable = Sendable {
             now: startable,
             cost: mean_cost * startable,
+            soon: soon(demand.jobs, allowance.holdup.is_some()),
             fresh: soon(queue.fresh().requests, outage.is_some()),
             urgent: soon(queue.received.urgent(), false),
-            drawable: soon(demand.jobs, allowance.holdup.is_some()),
             booked: soon(queue.asked, false),
         };
         let load = Load::of(queue, sendable, is_hopeless);

@@ -410,7 +410,7 @@ impl Scheduler {
                 .is_some()
                 .then(|| &scopes.of(&key.tenant).breaker);
             // A tenant in an outage draws its own probes.
-            if load.sendable.drawable == 0 || own.is_some_and(|own| own.outage().is_some()) {
+            if load.sendable.soon == 0 || own.is_some_and(|own| own.outage().is_some()) {
                 return None;
             }
             let is_failing = own.is_some_and(|own| own.trouble().is_some());
@@ -487,7 +487,7 @@ impl Scheduler {
         let Sendable {
             now: startable,
             cost,
-            drawable: soon,
+            soon,
             ..
         } = self.queues.total.sendable;
         let demand = self
