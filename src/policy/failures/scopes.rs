@@ -385,8 +385,8 @@ impl Scopes {
         own.said.clone_from(cause);
         let throttles = own.throttles.of(ticket.routes);
         let place = throttles
-            .throttled(ticket, history, wait, now)
-            .filter(|_| !throttles.have_followed_one_job(has_witness, max_outage));
+            .throttled(ticket, history, wait, has_witness, now)
+            .filter(|_| !throttles.have_followed_one_job(max_outage));
         let since = own.throttles.since();
         match place {
             None => self.failed(ticket, &Failure::of_own_throttle(cause), "", history, now),

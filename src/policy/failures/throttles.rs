@@ -99,11 +99,10 @@ impl Throttles {
     }
 
     /// Whether one job alone has been refused for `time`, though the API has served another.
-    pub fn have_followed_one_job(&mut self, has_witness: bool, time: Duration) -> bool {
-        self.spell.as_mut().is_some_and(|spell| {
-            spell.has_witness |= has_witness;
-            spell.is_of_one_job && spell.has_witness
-        }) && self.have_lasted(time)
+    pub fn have_followed_one_job(&self, time: Duration) -> bool {
+        self.spell
+            .is_some_and(|spell| spell.is_of_one_job && spell.has_witness)
+            && self.have_lasted(time)
     }
 
     pub fn sent(&mut self, seq: Seq, history: &History, now: Time) {
@@ -136,6 +135,7 @@ impl Throttles {
         ticket: &Ticket,
         history: &mut History,
         wait: Duration,
+        has_witness: bool,
         now: Time,
     ) -> Option<Place> {
         // Only `drainer resume` sends a job so early. If another is refused too, all are.
@@ -173,7 +173,7 @@ impl Throttles {
             is_of_one_job: self
                 .spell
                 .is_none_or(|spell| spell.is_of_one_job && until >= Some(spell.since)),
-            has_witness: self.spell.is_some_and(|spell| spell.has_witness),
+            has_witness: has_witness || self.spell.is_some_and(|spell| spell.has_witness),
         });
 
         if is_in_vain {
